@@ -1,0 +1,121 @@
+"""The card by which every checkpoint, ONNX file and plan describes itself."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.limits import check_class_count, check_size
+
+FORMAT_VERSION = 1
+METADATA_KEY = "pidnet_card"
+RANDOM = "random"
+DEFAULT_SIZE = (1024, 2048)
+
+Byte = Annotated[int, Meta(ge=0, le=255)]
+Positive = Annotated[float, Meta(gt=0)]
+Colour = tuple[Byte, Byte, Byte]
+Size = tuple[int, int]  # height, width
+Shape = tuple[int, int, int]  # batch, height, width
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+TensorRt = Literal["tensorrt", "tensorrt_rtx"]
+Output = Literal["mask", "logits", "probabilities"]
+
+
+class Weights(Struct, frozen=True):
+    """Where an artefact's weights came from."""
+
+    name: str  # a file name, or a weights name such as "cityscapes"
+    sha256: str
+    path: str | None = None  # None for named weights; the home folder is written as ~
+
+    def describe(self) -> str:
+        """Name the weights, with a warning on random ones."""
+        untrained = self.name == RANDOM and self.path is None
+        return "RANDOM weights (for timing only)" if untrained else self.name
+
+
+class Plan(Struct, frozen=True):
+    """What a TensorRT plan was built from, and for."""
+
+    sha256: str
+    module: TensorRt
+    version: str
+    target: str
+    onnx: str  # the source file, relative to the plan
+    minimum: Shape
+    usual: Shape
+    maximum: Shape
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """All that is needed to run an artefact and to read its output."""
+
+    format_version: int = FORMAT_VERSION
+    variant: str
+    classes: tuple[str, ...]
+    palette: tuple[Colour, ...]
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    size: Size | None = None  # None is dynamic; in a checkpoint, the size it was trained for
+    batch: int | None = None
+    precision: Precision = "fp32"
+    output: Output = "logits"  # what the graph computes beside the logits
+    weights: Weights
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        check_class_count(len(self.classes), "the model")
+        if len(self.palette) != len(self.classes):
+            raise PidnetError(f"{len(self.classes)} classes have {len(self.palette)} colours")
+        check_size(
+            *(self.size or (1, 1)), "the model's size", 1 if self.batch is None else self.batch
+        )
+
+    def to_json(self) -> str:
+        """Return the text that is stored."""
+        return msgspec.json.encode(self).decode()
+
+    def describe(self) -> str:
+        """Return one line for people."""
+        size = format_size(self.size) if self.size else "any size"
+        batch = {1: "", None: ", any batch"}.get(self.batch, f", batch {self.batch}")
+        return (
+            f"PIDNet-{self.variant.upper()}, {len(self.classes)} classes, {size}{batch},"
+            f" {self.precision.upper()}, {self.weights.describe()}"
+        )
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def parse_card(text: str, source: object) -> Card:
+    """Read a stored card. `source` names its file in errors."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version == FORMAT_VERSION:
+            return msgspec.json.decode(text, type=Card)
+    except (msgspec.DecodeError, RecursionError, PidnetError) as error:
+        raise PidnetError(f"the card of {source} is damaged: {error}") from error
+    raise PidnetError(
+        f"the card of {source} has format version {version}, and this release reads version"
+        f" {FORMAT_VERSION}; upgrade pidnet-deploy"
+    )
+
+
+def stored_card(metadata: Mapping[str, str], source: object) -> Card | None:
+    """Return the card in ONNX or safetensors metadata, if there is one."""
+    return parse_card(metadata[METADATA_KEY], source) if METADATA_KEY in metadata else None
+
+
+def format_size(size: tuple[int, ...]) -> str:
+    """Write a size as the commands take it."""
+    return "x".join(map(str, size))
+
+
+def logits_size(size: Size) -> Size:
+    """Return the size of the network's output for an input size."""
+    return -(-size[0] // 8), -(-size[1] // 8)

@@ -1,0 +1,166 @@
+"""Strict loading of checkpoints into the network, and our own checkpoint format."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors.torch
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from pidnet_deploy.card import METADATA_KEY, Card, Colour, stored_card
+from pidnet_deploy.classes import CITYSCAPES, Classes, default_classes, rename_classes, with_colours
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import PathLike, write_bytes
+from pidnet_deploy.limits import check_class_count
+from pidnet_deploy.models.containers import unpack
+from pidnet_deploy.models.keys import translate
+from pidnet_deploy.models.named import Source
+from pidnet_deploy.models.network import PIDNet, normalise
+from pidnet_deploy.models.variants import VARIANTS, Variant
+from pidnet_deploy.scene import street_scene
+
+_FIRST, _LAST = "stem.0.conv.weight", "head.scores.conv.weight"
+_AUXILIARY = ("detail_head.", "boundary_head.")
+
+
+def load(source: Source, classes: PathLike | None = None) -> PIDNet:
+    """Build the network that the weights describe."""
+    with torch.random.fork_rng(devices=[]):  # building draws numbers; leave the caller's alone
+        model = _read(source) if source.file else _random(source)
+    model.card = rename_classes(model.card, classes)
+    return model.eval()
+
+
+def save(model: PIDNet, path: Path) -> None:
+    """Write safetensors, with the card in its metadata."""
+    tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+    write_bytes(path, safetensors.torch.save(tensors, {METADATA_KEY: model.card.to_json()}))
+
+
+def _new_card(variant: Variant, classes: Classes, source: Source) -> Card:
+    palette = tuple(classes.values())
+    return Card(
+        variant=variant.name, classes=tuple(classes), palette=palette, weights=source.weights
+    )
+
+
+def _random(source: Source) -> PIDNet:
+    variant = VARIANTS[source.variant or "s"]
+    torch.default_generator.manual_seed(0)
+    model = PIDNet(variant, len(CITYSCAPES), auxiliary=False)
+    model.card = _new_card(variant, CITYSCAPES, source)
+    # Untrained activations grow past FP16's range unless BN has real statistics. Those are taken
+    # from one pass, with a floor under the variances because pooled maps hardly vary.
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum, norm.eps = 1.0, 1.0
+    scenes = torch.stack([torch.tensor(street_scene((128, 256), seed)) for seed in range(2)])
+    with torch.no_grad():
+        model.train()(normalise(scenes, model.card))
+    for norm in norms:
+        norm.momentum, norm.eps = 0.1, 1e-5
+        norm.get_buffer("running_var").add_(1.0)
+    return model
+
+
+def _read(source: Source) -> PIDNet:
+    file = source.file
+    contents = unpack(source.data, file)
+    names = translate(list(contents.tensors))
+    state = {ours: contents.tensors[theirs] for theirs, ours in names.items()}
+    if len(state) != len(names):
+        raise PidnetError(f"{file} holds more than one copy of the network; save just one")
+    if _FIRST not in state or state[_FIRST].ndim != 4 or not any(map(_is_context, state)):
+        raise PidnetError(f"{file} is not a PIDNet checkpoint: its keys are {_some([*names])}")
+    if any("i_branch_layers." in key for key in names):  # mmsegmentation's stem has no biases
+        for layer in ("stem.0.conv", "stem.1.conv"):
+            state.setdefault(f"{layer}.bias", torch.zeros(len(state[_FIRST])))
+
+    variant = _variant_of(state, source)
+    count = len(state[_LAST]) if _LAST in state and state[_LAST].ndim else 1
+    check_class_count(count, str(file))
+    model = PIDNet(variant, count, auxiliary=any(key.startswith(_AUXILIARY) for key in state))
+    _check_fit(state, model.state_dict(), {ours: theirs for theirs, ours in names.items()}, file)
+    model.load_state_dict(state, strict=False)  # only BN's batch counters can be absent now
+
+    card = stored_card(contents.metadata, file)
+    if card is None:
+        model.card = _new_card(variant, _classes_of(contents.dataset_meta, count, file), source)
+    elif (card.variant, len(card.classes)) == (variant.name, count):
+        model.card = replace(card, weights=source.weights, precision="fp32")
+    else:
+        raise PidnetError(f"the card of {file} does not describe its tensors")
+    return model
+
+
+def _is_context(key: str) -> bool:
+    return key.startswith("context4.")
+
+
+def _variant_of(state: dict[str, Tensor], source: Source) -> Variant:
+    width = len(state[_FIRST])
+    depth = len({key.split(".")[2] for key in state if key.startswith("stem.2.")})
+    for variant in VARIANTS.values():
+        if (variant.width, variant.depth) == (width, depth):
+            if source.variant not in (None, variant.name):
+                raise PidnetError(
+                    f"{source.file} holds PIDNet-{variant.name.upper()}, not the variant"
+                    f" {source.variant} that was asked for; leave --variant out"
+                )
+            return variant
+    raise PidnetError(
+        f"{source.file} is not PIDNet-S, M or L: its stem has width {width} and depth {depth}"
+    )
+
+
+def _check_fit(
+    state: dict[str, Tensor], wanted: dict[str, Tensor], theirs: dict[str, str], file: object
+) -> None:
+    missing = [key for key in wanted if key not in state and "num_batches_tracked" not in key]
+    if missing:
+        parts = list(dict.fromkeys(_part(key, state) for key in missing))
+        if _LAST in missing and not any(key.startswith("boundary") for key in state):
+            raise PidnetError(
+                f"{file} holds ImageNet weights, which can only start a training run: the boundary"
+                f" branch and the segmentation head are missing ({_some(parts, 12)})"
+            )
+        raise PidnetError(f"{file} is incomplete; these are missing: {_some(parts)}")
+    if extra := [theirs[key] for key in state if key not in wanted]:
+        raise PidnetError(f"{file} has tensors that PIDNet does not: {_some(extra)}")
+    for key, tensor in state.items():
+        name, shape = theirs.get(key, key), wanted[key].shape
+        if "num_batches_tracked" in key and tensor.numel() == 1:
+            continue
+        if tensor.shape != shape:
+            raise PidnetError(f"{name} in {file} is {tuple(tensor.shape)}, not {tuple(shape)}")
+        if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
+            raise PidnetError(f"{name} in {file} is not a plain float tensor")
+        values = tensor.float()
+        if not values.isfinite().all() or (key.endswith("_var") and (values < 0).any()):
+            raise PidnetError(f"{name} in {file} holds NaN, infinite or impossible values")
+
+
+def _part(key: str, state: dict[str, Tensor]) -> str:
+    """Return the largest module around a missing key that is absent as a whole."""
+    words = key.split(".")
+    prefixes = (".".join(words[:length]) for length in range(1, len(words)))
+    return next((p for p in prefixes if not any(k.startswith(f"{p}.") for k in state)), key)
+
+
+def _some(names: list[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _classes_of(meta: dict[str, Any], count: int, file: object) -> Classes:
+    try:
+        names = msgspec.convert(meta.get("classes") or [], list[str])
+        colours = msgspec.convert(meta.get("palette") or [], list[Colour])
+    except msgspec.ValidationError as error:
+        raise PidnetError(f"the class list in {file} is damaged: {error}") from error
+    if not names:
+        return default_classes(count)
+    if len(names) != count:
+        raise PidnetError(f"{file} names {len(names)} classes and its head has {count}")
+    return with_colours(names, colours if len(colours) == count else [None] * count, file)

@@ -1,0 +1,71 @@
+"""The modules in which the branches meet (sections 3.2 and 3.4 of the paper)."""
+
+from torch import Tensor, nn
+
+from pidnet_deploy.models.layers import BnReluConv, ConvBn, upsample
+
+
+def blend(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
+    """Return (1 - share) a + share b."""
+    return (1 - share) * a + share * b
+
+
+def light_bag_inputs(detail: Tensor, context: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the arguments of f_p and f_i in equation 11."""
+    edge = boundary.sigmoid()
+    return (1 - edge) * context + detail, edge * detail + context
+
+
+def attend(detail: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Apply equations 7 and 8, and the ReLU that follows. `key` and `value` are smaller maps."""
+    likeness = (query * upsample(key, detail)).sum(1, keepdim=True)
+    return blend(detail, upsample(value, detail), likeness.sigmoid()).relu_()
+
+
+class Pag(nn.Module):
+    """Let context into the detail branch where the two look alike."""
+
+    def __init__(self, context: int, detail: int) -> None:
+        super().__init__()
+        self.lateral = ConvBn(context, detail, 1)
+        self.query = ConvBn(detail, detail // 2, 1)
+        self.key = ConvBn(detail, detail // 2, 1)
+
+    def forward(self, detail: Tensor, context: Tensor) -> Tensor:
+        value = self.lateral(context)
+        return attend(detail, self.query(detail), self.key(value), value)
+
+
+class BoundaryAdd(nn.Module):
+    """Add context to the boundary branch."""
+
+    def __init__(self, context: int, boundary: int) -> None:
+        super().__init__()
+        self.lateral = ConvBn(context, boundary, 3)
+
+    def forward(self, boundary: Tensor, context: Tensor) -> Tensor:
+        return (upsample(self.lateral(context), boundary) + boundary).relu_()
+
+
+class Bag(nn.Module):
+    """Take detail at boundaries and context elsewhere (equation 10)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mix = BnReluConv(width, width, 3)
+
+    def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
+        return self.mix(blend(upsample(context, detail), detail, boundary.sigmoid()))
+
+
+class LightBag(nn.Module):
+    """Bag with two 1x1 convs in place of the 3x3 (equation 11)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.detail = ConvBn(width, width, 1)
+        self.context = ConvBn(width, width, 1)
+
+    def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
+        detail, context = light_bag_inputs(detail, upsample(context, detail), boundary)
+        return self.detail(detail, self.context(context))

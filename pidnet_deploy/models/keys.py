@@ -1,0 +1,101 @@
+"""Translation of other projects' state-dict keys into ours."""
+
+import re
+
+# Each table is applied in order, every rule to the result of the one before.
+_WRAPPERS = ((r"^((module|model|_orig_mod)\.)+", ""),)
+
+_AUTHORS = (
+    (r"^conv1\.0\.", "stem.0.conv."),
+    (r"^conv1\.1\.", "stem.0.bn."),
+    (r"^conv1\.3\.", "stem.1.conv."),
+    (r"^conv1\.4\.", "stem.1.bn."),
+    (r"^(layer.*)\.conv(\d)\.", r"\1.conv\2.conv."),
+    (r"^(layer.*)\.bn(\d)\.", r"\1.conv\2.bn."),
+    (r"(downsample|compression\d|diff\d|f_[xy]|conv_[pi])\.0\.", r"\1.conv."),
+    (r"(downsample|compression\d|diff\d|f_[xy]|conv_[pi])\.1\.", r"\1.bn."),
+    (r"^(spp\.\w+|dfm\.conv)\.[01]\.", r"\1.bn."),
+    (r"^(spp\.\w+|dfm\.conv)\.[23]\.", r"\1.conv."),
+    (r"^layer1\.", "stem.2."),
+    (r"^layer2\.", "stem.3."),
+    (r"^layer([345])\.", r"context\1."),
+    (r"^layer([345])_\.", r"detail\1."),
+    (r"^layer([345])_d\.", r"boundary\1."),
+    (r"^compression([34])\.", r"pag\1.lateral."),
+    (r"\.f_x\.", ".query."),
+    (r"\.f_y\.", ".key."),
+    (r"^diff([34])\.", r"boundary_add\1.lateral."),
+    (r"^spp\.scale0\.", "spp.base."),
+    (r"^spp\.scale_process\.", "spp.mix."),
+    *((rf"^spp\.scale{n + 1}\.", f"spp.scales.{n}.") for n in range(4)),
+    *((rf"^spp\.process{n + 1}\.", f"spp.mix.{n}.") for n in range(4)),
+    (r"^dfm\.conv_p\.", "bag.detail."),
+    (r"^dfm\.conv_i\.", "bag.context."),
+    (r"^final_layer\.", "head."),
+    (r"^seghead_p\.", "detail_head."),
+    (r"^seghead_d\.", "boundary_head."),
+    (r"head\.(bn|conv)1\.", r"head.hidden.\1."),
+    (r"head\.(bn|conv)2\.", r"head.scores.\1."),
+)
+
+_MMSEG = (
+    (r"^backbone\.", ""),
+    (r"^stem\.4\.", "stem.3."),
+    *((rf"^i_branch_layers\.{n}\.", f"context{n + 3}.") for n in range(3)),
+    *((rf"^p_branch_layers\.{n}\.", f"detail{n + 3}.") for n in range(3)),
+    *((rf"^d_branch_layers\.{n}\.", f"boundary{n + 3}.") for n in range(3)),
+    *((rf"^compression_{n}\.", f"pag{n + 2}.lateral.") for n in (1, 2)),
+    *((rf"^pag_{n}\.f_p\.", f"pag{n + 2}.query.") for n in (1, 2)),
+    *((rf"^pag_{n}\.f_i\.", f"pag{n + 2}.key.") for n in (1, 2)),
+    *((rf"^diff_{n}\.", f"boundary_add{n + 2}.lateral.") for n in (1, 2)),
+    (r"^spp\.scales\.0\.", "spp.base."),
+    *((rf"^spp\.scales\.{n + 1}\.1\.", f"spp.scales.{n}.") for n in range(4)),
+    (r"^spp\.processes\.", "spp.mix."),
+    (r"^dfm\.f_p\.", "bag.detail."),
+    (r"^dfm\.f_i\.", "bag.context."),
+    (r"^decode_head\.conv_seg\.", "head.scores.conv."),
+    (r"^decode_head\.p_cls_seg\.", "detail_head.scores.conv."),
+    (r"^decode_head\.d_cls_seg\.", "boundary_head.scores.conv."),
+    (r"^decode_head\.i_head\.", "head."),
+    (r"^decode_head\.p_head\.", "detail_head."),
+    (r"^decode_head\.d_head\.", "boundary_head."),
+    (r"head\.conv\.", "head.hidden."),
+    (r"head\.norm\.", "head.scores.bn."),
+)
+
+_BOTH = (
+    (r"\.downsample\.", ".shortcut."),
+    (r"^(detail5|boundary4|boundary5)\.0\.", r"\1."),
+    (r"^boundary3\.", "fork.boundary."),
+    (r"^detail3\.0\.", "fork.detail."),
+    *((rf"^detail3\.{n + 1}\.", f"detail3.{n}.") for n in range(2)),
+    (r"^spp\.compression\.", "spp.compress."),
+    (r"^spp\.", "pyramid."),
+    (r"^dfm\.conv\.", "bag.mix."),
+)
+
+_LOSS_BUFFERS = re.compile(r"(sem_loss|sb_loss|bd_loss)\.")
+
+
+def translate(keys: list[str]) -> dict[str, str]:
+    """Map each key of the authors', mmsegmentation's or our own naming to ours.
+
+    The buffers of the loss functions are left out. Keys that no rule knows pass through, for the
+    strict load to refuse.
+    """
+    bare = {key: _rewrite(key, _WRAPPERS) for key in keys}
+    names = bare.values()
+    rules: tuple[tuple[str, str], ...]
+    if any(name.startswith("context3.") for name in names):
+        rules = ()
+    elif any("i_branch_layers." in name for name in names):
+        rules = _MMSEG + _BOTH
+    else:
+        rules = _AUTHORS + _BOTH
+    return {k: _rewrite(name, rules) for k, name in bare.items() if not _LOSS_BUFFERS.match(name)}
+
+
+def _rewrite(key: str, rules: tuple[tuple[str, str], ...]) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key, count=1)
+    return key

@@ -1,0 +1,146 @@
+"""Finding weights: by path, by name, or from the card of an exported file."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pidnet_deploy import cache
+from pidnet_deploy.card import RANDOM, Card, Weights
+from pidnet_deploy.errors import PidnetError, summary
+from pidnet_deploy.files import PathLike, printable, read_bytes, replacing, sha256
+from pidnet_deploy.limits import MAX_MODEL_BYTES
+from pidnet_deploy.models.variants import find_variant
+from pidnet_deploy.progress import bar
+
+
+@dataclass(frozen=True)
+class Download:
+    """A published file."""
+
+    url: str
+    sha256: str  # whole, or the first digits where the publisher gives no more
+
+
+def _openmmlab(variant: str, stamp: str, digest: str) -> Download:
+    run = f"pidnet-{variant}_2xb6-120k_1024x1024-cityscapes"
+    base = "https://download.openmmlab.com/mmsegmentation/v0.5/pidnet"
+    return Download(f"{base}/{run}/{run}_{stamp}-{digest}.pth", digest)
+
+
+DOWNLOADS = {
+    "cityscapes": {
+        "s": Download(
+            "https://qaihub-public-assets.s3.us-west-2.amazonaws.com"
+            "/qai-hub-models/models/pidnet/v2/PIDNet_S_Cityscapes_val.pt",
+            "b51aa935bdb64a0779d776f38267fd49f7cce59413910abbbf0a74934b3d7c01",
+        ),
+        "m": _openmmlab("m", "20230301_143452", "f9bcdbf3"),
+        "l": _openmmlab("l", "20230303_114514", "0783ca6b"),
+    }
+}
+NAMES = (*DOWNLOADS, RANDOM)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Weights that have been found and hashed, but not yet parsed."""
+
+    weights: Weights
+    variant: str | None  # what the user asked for
+    file: Path | None  # None for random weights
+    data: bytes
+
+
+def locate(weights: PathLike, variant: str | None = None, *, progress: bool = False) -> Source:
+    """Read a checkpoint, or fetch named weights."""
+    variant = variant and find_variant(variant).name
+    name = weights.lower() if isinstance(weights, str) else None
+    if name == RANDOM:
+        variant = variant or "s"
+        return Source(Weights(RANDOM, sha256(f"{RANDOM} {variant}".encode())), variant, None, b"")
+    if name in DOWNLOADS:
+        file, data = _fetch(DOWNLOADS[name][variant or "s"], progress)
+        return Source(Weights(name, sha256(data)), variant, file, data)
+    file = Path(weights)
+    if not file.suffix and not file.exists():
+        raise PidnetError(f"{file} is neither a file nor a weights name ({', '.join(NAMES)})")
+    data = read_bytes(file)
+    return Source(Weights(printable(file.name), sha256(data), _portable(file)), variant, file, data)
+
+
+def find_original(card: Card, artefact: Path, weights: PathLike | None, progress: bool) -> Source:
+    """Return the weights that an artefact was made from, verified by their hash."""
+    wanted = card.weights
+    if weights is not None:
+        source = locate(weights, card.variant, progress=progress)
+        if source.weights.sha256 != wanted.sha256:
+            raise PidnetError(
+                f"{artefact} was made from {wanted.name} (SHA-256 {wanted.sha256[:12]}), not from"
+                f" {weights} ({source.weights.sha256[:12]}); pass its own weights, or export again"
+            )
+        return source
+    places: list[PathLike] = [wanted.name]
+    if wanted.path is not None:
+        places = [_expand(wanted.path), artefact.parent / wanted.name, Path(wanted.name)]
+    state = "are no longer"
+    for place in places:
+        if isinstance(place, str) or Path(place).is_file():
+            source = locate(place, card.variant, progress=progress)
+            if source.weights.sha256 == wanted.sha256:
+                return source
+            state = "have been replaced"
+    raise PidnetError(
+        f"the weights of {artefact} (SHA-256 {wanted.sha256[:12]}) {state} at"
+        f" {wanted.path or wanted.name}; pass --weights FILE, or a saved --baseline"
+    )
+
+
+def _portable(file: Path) -> str:
+    """Keep the user's name out of files that they may share."""
+    path = file.resolve()
+    with suppress(ValueError, RuntimeError):
+        path = "~" / path.relative_to(Path.home().resolve())
+    return printable(path.as_posix())
+
+
+def _expand(path: str) -> Path:
+    with suppress(RuntimeError):
+        return Path(path).expanduser()
+    return Path(path)
+
+
+def _fetch(download: Download, progress: bool) -> tuple[Path, bytes]:
+    path = cache.folder() / "weights" / download.url.rpartition("/")[2]
+    with suppress(PidnetError):
+        data = read_bytes(path)
+        if sha256(data).startswith(download.sha256):
+            return path, data
+    _download(download, path, progress)
+    return path, read_bytes(path)
+
+
+def _download(download: Download, path: Path, progress: bool) -> None:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    advice = "fetch it another way, and pass the file as --weights"
+    digest, received = hashlib.sha256(), 0
+    with replacing(path) as file:
+        try:
+            with urlopen(download.url, timeout=30) as response:
+                style = {"unit": "B", "unit_scale": True, "leave": True}
+                with bar(path.name[:32], progress, total=response.length, **style) as meter:
+                    while received <= MAX_MODEL_BYTES and (chunk := response.read(2**18)):
+                        received += file.write(chunk)
+                        digest.update(chunk)
+                        meter.update(len(chunk))
+        except (OSError, HTTPException) as error:
+            raise PidnetError(
+                f"cannot download {download.url} ({summary(error)}); {advice}"
+            ) from error
+        if not digest.hexdigest().startswith(download.sha256):
+            raise PidnetError(
+                f"the {received:,} bytes from {download.url} have the wrong SHA-256 hash, and were"
+                f" discarded; try again, or {advice}"
+            )
