@@ -1,0 +1,104 @@
+"""From weights to an ONNX file. Only `convert` and `translate` import torch."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, get_args
+
+from msgspec.structs import replace
+
+from pidnet_deploy.card import DEFAULT_SIZE, Card, Output, Size
+from pidnet_deploy.errors import PidnetError, choose, require
+from pidnet_deploy.files import PathLike, check_output, write_bytes
+from pidnet_deploy.limits import checked_size
+from pidnet_deploy.models import load_model
+
+if TYPE_CHECKING:
+    from pidnet_deploy.models.network import PIDNet
+
+_MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A written ONNX file. It can be passed wherever a path can."""
+
+    path: Path
+    card: Card
+    error: float  # of the logits against PyTorch's: root mean square, relative
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export_onnx(
+    weights: PathLike | PIDNet,
+    path: PathLike | None = None,
+    *,
+    variant: str | None = None,
+    classes: PathLike | None = None,
+    size: Size | Literal["dynamic"] | None = None,
+    batch_size: int | Literal["dynamic"] = 1,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    output: Output = "mask",
+    progress: bool = False,
+) -> Exported:
+    """Fuse, convert, simplify and check a model, and then write it.
+
+    Args:
+        weights: A checkpoint, a weights name, or a model from `load_model`.
+        path: The file to write; by default `pidnet_<variant>.onnx`.
+        variant: As for `load_model`.
+        classes: As for `load_model`.
+        size: (height, width); by default the weights' own, or 1024x2048.
+        batch_size: The number of images in one call.
+        precision: The arithmetic inside the graph. Its input and outputs do not change.
+        output: What the graph computes beside the logits.
+        progress: Show bars on stderr.
+    """
+    choose("precision", precision, ("fp32", "fp16"))
+    choose("output", output, get_args(Output))
+    if size is not None and size != "dynamic":
+        size = checked_size(size)
+    if batch_size != "dynamic" and type(batch_size) is not int:
+        raise PidnetError(f'batch_size must be a number or "dynamic", not {batch_size!r}')
+    require("torch", "export")
+    simplifier = require("onnxsim", "export")
+    from pidnet_deploy.export import convert, half, outputs
+
+    if isinstance(weights, str | os.PathLike):
+        model = load_model(weights, variant, classes=classes, progress=progress)
+    else:
+        model = _detached(weights)
+    card = replace(
+        model.card,
+        size=None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE,
+        batch=None if batch_size == "dynamic" else batch_size,
+        precision=precision,
+        output=output,
+    )
+    values = (card.batch or 1) * len(card.classes) * math.prod(card.size or ())
+    if output == "probabilities" and values > _MAX_ELEMENTS:
+        raise PidnetError(f"the probabilities would be more than {_MAX_ELEMENTS:,} values")
+    path = Path(path or f"pidnet_{card.variant}.onnx")
+    check_output(path, weights, classes)
+
+    graph, _ = simplifier.simplify(convert.network_graph(model, card))
+    del graph.metadata_props[:]  # the simplifier's own statistics
+    if precision == "fp16":
+        half.to_fp16(graph)
+    outputs.add_outputs(graph, card)
+    data = graph.SerializeToString()
+    error = convert.check_against(model, data, card)
+    write_bytes(path, data)
+    return Exported(path, card, error)
+
+
+def _detached(model: PIDNet) -> PIDNet:
+    if not isinstance(getattr(model, "card", None), Card):
+        raise PidnetError("pass a checkpoint, a weights name or a model from load_model")
+    return copy.deepcopy(model).cpu().float().eval()

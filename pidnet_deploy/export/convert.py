@@ -1,0 +1,86 @@
+"""A PyTorch model to an ONNX graph, and the check that the two agree."""
+
+from importlib.metadata import version
+
+import numpy as np
+import onnx
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from pidnet_deploy.card import Card
+from pidnet_deploy.errors import CheckError
+from pidnet_deploy.export.builder import Builder
+from pidnet_deploy.export.graph import IMAGE, IR_VERSION, LOGITS, OPSET, declare, rename
+from pidnet_deploy.export.session import run_graph
+from pidnet_deploy.export.translate import translate
+from pidnet_deploy.kernels import reference
+from pidnet_deploy.models.fusion import fold_input_scale, fuse
+from pidnet_deploy.models.network import PIDNet, normalise
+from pidnet_deploy.scene import street_scene
+
+# The root-mean-square error of the logits, as a share of their own. Rounding leaves about 1e-6 in
+# FP32 and 1e-3 in FP16, and up to fifty times that with untrained weights.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}
+_DYNAMIC_SIZES = ((192, 256), (129, 203))
+
+
+def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
+    """Return the fused FP32 graph from uint8 images to the logits."""
+    fused = fuse(model)
+    fold_input_scale(fused)
+    result = onnx.helper.make_model(
+        onnx.GraphProto(name=f"pidnet_{card.variant}"),
+        ir_version=IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="pidnet-deploy",
+        producer_version=version("pidnet-deploy"),
+    )
+    builder = Builder(result.graph)
+    x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
+    x = builder.op("Transpose", "input.planes", x, perm=[0, 3, 1, 2])
+    mean = builder.constant("input.mean", 255 * np.reshape(card.mean, (1, 3, 1, 1)))
+    x = builder.op("Sub", "input.centred", x, mean)
+    rename(result.graph, translate(fused, builder, x), LOGITS)
+    declare(result, replace(card, output="logits", precision="fp32"))
+    return result
+
+
+def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
+    """Run a graph beside the unfused model, and return the relative error of its logits."""
+    worst = 0.0
+    for size in [card.size] if card.size else _DYNAMIC_SIZES:
+        batch = card.batch or 2
+        scenes = np.stack([street_scene(size, seed) for seed in range(min(batch, 2))])
+        with torch.inference_mode():
+            expected = model(normalise(torch.from_numpy(scenes), card)).numpy()
+        order = np.arange(batch) % 2
+        outputs = run_graph(graph, scenes[order])
+        error = _relative_error(outputs[LOGITS], expected[order])
+        if not error <= _TOLERANCE[card.precision]:
+            raise CheckError(
+                f"the {card.precision.upper()} graph's logits differ from PyTorch's by {error:.2g}"
+                f" of their size (the limit is {_TOLERANCE[card.precision]}); nothing was written"
+            )
+        if card.output != "logits":
+            _check_output(outputs[card.output][-1], outputs[LOGITS][-1])
+        worst = max(worst, error)
+    return worst
+
+
+def _relative_error(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    wide = expected.astype(np.float64)
+    return float(np.sqrt(np.square(found - wide).sum() / max(np.square(wide).sum(), 1e-30)))
+
+
+def _check_output(output: NDArray[np.generic], logits: reference.Logits) -> None:
+    """Check that each pixel's class has the top score, to within rounding."""
+    mask = output if output.ndim == 2 else output.argmax(0)
+    best = np.full(mask.shape, -np.inf, np.float32)
+    chosen = best.copy()
+    for index, plane in enumerate(logits):
+        scores = reference.bilinear(plane, mask.shape, align_corners=True)
+        np.maximum(best, scores, out=best)
+        np.copyto(chosen, scores, where=mask == index)
+    if (best - chosen).max() > 1e-3 * max(1, np.abs(logits).max()):
+        raise CheckError("the graph's mask does not follow from its logits; nothing was written")

@@ -1,0 +1,30 @@
+"""One run of a whole graph on a stock runtime, for checks."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pidnet_deploy.errors import require
+from pidnet_deploy.export.graph import IMAGE
+
+
+def run_graph(graph: bytes, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+    """Return every output by name.
+
+    The `export` extra cannot ask for ONNX Runtime, whose CPU and GPU builds overwrite each other.
+    It brings OpenVINO, which serves where neither is installed.
+    """
+    if find_spec("onnxruntime"):
+        runtime = require("onnxruntime", "cpu")
+        options = runtime.SessionOptions()
+        options.log_severity_level = 3
+        session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, {IMAGE: images}), strict=True))
+    core = require("openvino", "export").Core()
+    compiled = core.compile_model(
+        core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    return {name: value for port, value in compiled(images).items() for name in port.names}

@@ -1,0 +1,88 @@
+// The device's forms of the resize and mask kernels, defined in reference.py.
+// One thread computes one pixel. `make ptx` compiles this file to pipeline.ptx.
+
+struct Tap {
+  int first, second;
+  float share;
+};
+
+// The position is the fraction numerator / denominator. Integers keep it exact at any size.
+__device__ inline Tap tap(int numerator, int denominator, int length) {
+  const int first = numerator / denominator;
+  return {first, first + 1 < length ? first + 1 : first,
+          float(numerator - first * denominator) / float(denominator)};
+}
+
+__device__ inline Tap centres(int position, int source, int target) {
+  const int numerator = (2 * position + 1) * source - target;
+  return tap(numerator > 0 ? numerator : 0, 2 * target, source);
+}
+
+__device__ inline Tap corners(int position, int source, int target) {
+  return tap(position * (source - 1), target > 1 ? target - 1 : 1, source);
+}
+
+template <typename T>
+__device__ inline float sample(const T* top, const T* bottom, long long left, long long right,
+                               float down, float across) {
+  const float a = top[left] + down * (float(bottom[left]) - top[left]);
+  const float b = top[right] + down * (float(bottom[right]) - top[right]);
+  return a + across * (b - a);
+}
+
+// Strides are in bytes. For BGR, `image` points at the red channel and `channel_stride` is negative.
+extern "C" __global__ void resize(const unsigned char* __restrict__ image, int height, int width,
+                                  long long row_stride, long long pixel_stride,
+                                  long long channel_stride, unsigned char* __restrict__ out,
+                                  int out_height, int out_width) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= out_width || y >= out_height) return;
+  const Tap row = centres(y, height, out_height), column = centres(x, width, out_width);
+  for (int c = 0; c < 3; ++c) {
+    const unsigned char* plane = image + c * channel_stride;
+    const float value =
+        sample(plane + row.first * row_stride, plane + row.second * row_stride,
+               column.first * pixel_stride, column.second * pixel_stride, row.share, column.share);
+    out[(y * out_width + x) * 3 + c] = (unsigned char)(value + 0.5f);
+  }
+}
+
+// Finds each logit's class, for `mask`. Sets `failed` where a value is not finite.
+extern "C" __global__ void winners(const float* __restrict__ logits, int classes, int height,
+                                   int width, unsigned char* __restrict__ out, int* failed) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= width || y >= height) return;
+  float best = 0;
+  int winner = 0;
+  bool finite = true;
+  for (int c = 0; c < classes; ++c) {
+    const float value = logits[(c * height + y) * width + x];
+    finite &= value >= -3.4e38f && value <= 3.4e38f;
+    if (c == 0 || value > best) best = value, winner = c;
+  }
+  out[y * width + x] = winner;
+  if (!finite) *failed = 1;
+}
+
+// A pixel whose four logits agree has their class, and reads no scores.
+extern "C" __global__ void mask(const float* __restrict__ logits,
+                                const unsigned char* __restrict__ winners, int classes, int height,
+                                int width, unsigned char* __restrict__ out, int out_height,
+                                int out_width) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= out_width || y >= out_height) return;
+  const Tap row = corners(y, height, out_height), column = corners(x, width, out_width);
+  const int top = row.first * width, bottom = row.second * width;
+  int winner = winners[top + column.first];
+  if (winner != winners[top + column.second] || winner != winners[bottom + column.first] ||
+      winner != winners[bottom + column.second]) {
+    float best = 0;
+    for (int c = 0; c < classes; ++c) {
+      const float* plane = logits + c * height * width;
+      const float value =
+          sample(plane + top, plane + bottom, column.first, column.second, row.share, column.share);
+      if (c == 0 || value > best) best = value, winner = c;
+    }
+  }
+  out[y * out_width + x] = winner;
+}
