@@ -1,0 +1,19 @@
+"""PIDNet from a checkpoint to a fast, proven engine."""
+
+from pidnet_deploy.engines.build import build_engine
+from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.export import export_onnx
+from pidnet_deploy.models import load_model, save_model
+from pidnet_deploy.result import Result
+from pidnet_deploy.segmenter import Segmenter
+
+__all__ = [
+    "CheckError",
+    "PidnetError",
+    "Result",
+    "Segmenter",
+    "build_engine",
+    "export_onnx",
+    "load_model",
+    "save_model",
+]

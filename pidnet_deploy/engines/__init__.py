@@ -1,0 +1,1 @@
+"""The backends that run a model, and the building of TensorRT plans."""

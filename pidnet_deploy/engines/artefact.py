@@ -1,0 +1,87 @@
+"""Opening whatever the user names: a plan, an ONNX file, a checkpoint or a weights name."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
+
+from pidnet_deploy import cache
+from pidnet_deploy.card import Card
+from pidnet_deploy.engines.plan import read_plan_card
+from pidnet_deploy.errors import require
+from pidnet_deploy.models import build_model
+from pidnet_deploy.models.named import Source
+
+if TYPE_CHECKING:
+    import onnx
+
+    from pidnet_deploy.models.network import PIDNet
+
+Kind = Literal["plan", "ONNX file", "checkpoint"]
+
+
+def kind_of(source: Source) -> Kind:
+    """Tell a file's kind from its first bytes. Only a damaged file is judged by its name."""
+    data = source.data
+    if source.file is None or data.startswith(b"PK") or data[8:10] == b'{"':
+        return "checkpoint"
+    if data[1:4] == b"trt":
+        return "plan"
+    if data.startswith(b"\x08"):
+        return "ONNX file"
+    kinds: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
+    return kinds.get(source.file.suffix.lower(), "checkpoint")
+
+
+class Artefact:
+    """A model, in the forms that backends ask for. Each form is made once, on request."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.kind = kind_of(source)
+        self.path = source.file or Path(source.weights.name)
+
+    @cached_property
+    def module(self) -> PIDNet:
+        """Return a checkpoint's torch module."""
+        return build_model(self.source)
+
+    @cached_property
+    def plan_card(self) -> Card:
+        """Return a plan's card, which matches the plan."""
+        return read_plan_card(self.path, self.source.weights.sha256)
+
+    @cached_property
+    def network(self) -> tuple[onnx.ModelProto, Card]:
+        """Return the graph from the image to the logits, and its card."""
+        from pidnet_deploy.export.graph import cut_at_logits, parse_model
+
+        if self.kind == "checkpoint":
+            graph, card = parse_model(self._converted(), self.path)
+            return graph, replace(card, weights=self.source.weights)
+        graph, card = parse_model(self.source.data, self.path)
+        cut_at_logits(graph)
+        return graph, card
+
+    @property
+    def precision(self) -> str:
+        """Return the file's precision. A checkpoint counts as FP32 however it is stored."""
+        if self.kind == "checkpoint":
+            return "fp32"
+        return (self.plan_card if self.kind == "plan" else self.network[1]).precision
+
+    def _converted(self) -> bytes:
+        """Export a checkpoint for any size. The result is cached, so later starts skip torch."""
+        source = self.source
+        entry = cache.entry("onnx", source.weights.sha256, source.variant, cache.code_stamp())
+        if (data := cache.load(entry)) is None:
+            require("torch", "export")
+            from pidnet_deploy.export.convert import network_graph
+
+            card = replace(self.module.card, size=None, batch=None)
+            data = network_graph(self.module, card).SerializeToString()
+            cache.save(entry, data)
+        return data

@@ -1,0 +1,129 @@
+"""From an ONNX file to a plan and its card."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from pidnet_deploy.card import Card, Plan
+from pidnet_deploy.engines import trt
+from pidnet_deploy.engines.devices import parse_device
+from pidnet_deploy.engines.driver import Gpu, NoGpuError, open_gpu
+from pidnet_deploy.engines.plan import card_path, write_plan
+from pidnet_deploy.engines.profile import Given, resolve_profile
+from pidnet_deploy.errors import PidnetError, choose, install_hint
+from pidnet_deploy.files import PathLike, check_output, printable, read_bytes, sha256
+
+_MAX_WORKSPACE_MIB = 2**22
+
+
+@dataclass(frozen=True)
+class Built:
+    """A written plan. It can be passed wherever a path can."""
+
+    path: Path
+    card: Card
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def build_engine(
+    onnx: PathLike,
+    path: PathLike | None = None,
+    *,
+    precision: Literal["fp32", "fp16"] | None = None,
+    min_shape: Given = None,
+    opt_shape: Given = None,
+    max_shape: Given = None,
+    workspace_mib: int | None = None,
+    device: str | int | None = None,
+    timing_cache: PathLike | None = None,
+    rtx: bool = False,
+    sm: Sequence[int] = (),
+    progress: bool = False,
+) -> Built:
+    """Build a plain TensorRT plan, and write its card to `<plan>.json`.
+
+    Args:
+        onnx: A file from `export_onnx`.
+        path: The file to write; by default the ONNX file's name with `.plan`.
+        precision: By default the ONNX file's.
+        min_shape: For a dynamic file, (height, width) or (batch, height, width).
+        opt_shape: The shape that the plan is tuned for.
+        max_shape: The largest shape, which sets the memory that the plan takes.
+        workspace_mib: The most scratch memory that a layer may use.
+        device: The GPU to build for.
+        timing_cache: A file of kernel timings to read and update, in place of the cached one.
+        rtx: Use TensorRT-RTX although TensorRT is installed too.
+        sm: The architectures that TensorRT-RTX builds for, such as (86, 89).
+        progress: Show a bar on stderr.
+    """
+    from pidnet_deploy.engines.builder import Settings, serialise
+    from pidnet_deploy.export.graph import cut_at_logits, parse_model
+    from pidnet_deploy.export.half import to_fp16
+    from pidnet_deploy.export.outputs import add_outputs
+
+    source = Path(onnx)
+    graph, card = parse_model(read_bytes(source), source)
+    path = Path(path or source.with_suffix(".plan"))
+    for output in (path, card_path(path)):
+        check_output(output, source, timing_cache)
+    choose("precision", precision or "fp32", ("fp32", "fp16"))
+    if precision and card.precision not in (precision, "fp32"):
+        raise PidnetError(
+            f"{source} is {card.precision.upper()}; export in FP32 to build {precision.upper()}"
+        )
+    if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
+        raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")
+    profile = resolve_profile(card, min_shape, opt_shape, max_shape)
+
+    library, gpu = _choose_builder(device, rtx or bool(sm))
+    if library.rtx and timing_cache:
+        raise PidnetError(
+            "TensorRT-RTX times no kernels while building; leave the timing cache out"
+        )
+    targets = sorted({*sm})
+    if library.rtx and gpu and not targets:
+        targets = [10 * gpu.capability[0] + gpu.capability[1]]
+
+    cut_at_logits(graph)
+    if (card.precision, precision) == ("fp32", "fp16"):
+        to_fp16(graph)
+    card = replace(card, precision=precision or card.precision)
+    add_outputs(graph, card, strips=False)
+    timings = Path(timing_cache) if timing_cache else None
+    settings = Settings(gpu, profile, workspace_mib, timings, targets, progress)
+    data = serialise(library, graph.SerializeToString(), card, settings)
+
+    target = f"SM {', '.join(map(str, targets))}" if targets else "RTX GPUs from SM 80 on"
+    if gpu and not library.rtx:
+        target = gpu.describe()
+    origin = printable(os.path.relpath(source, path.parent))
+    plan = Plan(sha256(data), library.name, library.version, target, origin, *profile)
+    card = replace(card, plan=plan)
+    write_plan(path, data, card)
+    return Built(path, card)
+
+
+def _choose_builder(device: str | int | None, rtx: bool) -> tuple[trt.Library, Gpu | None]:
+    """Prefer TensorRT. Only TensorRT-RTX builds with no GPU."""
+    names = ["tensorrt_rtx"] if rtx else trt.installed()
+    index = 0 if device is None else parse_device(device)
+    if index is None:
+        raise PidnetError("a plan is built for a GPU, not for the CPU; run the ONNX file there")
+    try:
+        gpu = open_gpu(index)
+    except NoGpuError as error:
+        if device is not None:
+            raise
+        if "tensorrt_rtx" not in names:
+            raise PidnetError(
+                f"{error}. TensorRT builds only on the target GPU; to build for RTX cards with"
+                f" none, {install_hint('rtx')}"
+            ) from error
+        return trt.library("tensorrt_rtx"), None
+    return trt.library(names[0]), gpu

@@ -1,0 +1,52 @@
+"""The path around a network that takes and returns host memory."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pidnet_deploy.card import Card
+from pidnet_deploy.engines.base import Engine, Laps, Request
+from pidnet_deploy.images import Mask, Pixels
+from pidnet_deploy.kernels.mask import decode_mask
+from pidnet_deploy.kernels.reference import Logits
+from pidnet_deploy.kernels.resize import resize_into
+
+
+class HostEngine(Engine):
+    """Resizes and decodes on the CPU. A backend supplies `logits`."""
+
+    def __init__(self, card: Card, request: Request) -> None:
+        super().__init__(card, request)
+        self._background = ThreadPoolExecutor(1, "pidnet-stream")
+
+    @abstractmethod
+    def logits(self, batch: NDArray[np.uint8], laps: Laps) -> Logits:
+        """Return new NCHW logits, with any strides, for contiguous NHWC RGB images."""
+
+    def segment(self, images: Sequence[Pixels], bgr: bool, laps: Laps | None = None) -> list[Mask]:
+        laps = laps or Laps()
+        shape = (*self.input_shape(images), 3)
+        if not bgr and shape == (1, *images[0].shape):
+            batch = images[0][None]
+        else:
+            batch = np.empty(shape, np.uint8)
+            batch[len(images) :] = 0
+            for image, slot in zip(images, batch, strict=False):
+                resize_into(image, slot, bgr, self.workers)
+        laps.mark("preprocess")
+        logits = self.logits(batch, laps)
+        laps.mark("network")
+        pairs = zip(images, logits, strict=False)
+        masks = [decode_mask(scores, image.shape[:2], self.workers) for image, scores in pairs]
+        laps.mark("mask")
+        return masks
+
+    def begin(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
+        return self._background.submit(self.segment, images, bgr).result
+
+    def close(self) -> None:
+        self._background.shutdown()
+        super().close()

@@ -1,0 +1,69 @@
+"""The `onnxruntime` backend, on the CPU or through its CUDA provider."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pidnet_deploy.engines.artefact import Artefact
+from pidnet_deploy.engines.base import Laps, Request
+from pidnet_deploy.engines.host import HostEngine
+from pidnet_deploy.errors import PidnetError, install_hint, require, summary
+from pidnet_deploy.export.graph import IMAGE, LOGITS
+from pidnet_deploy.export.half import to_fp16
+from pidnet_deploy.kernels.reference import Logits
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class OnnxRuntimeEngine(HostEngine):
+    """Runs the graph up to the logits."""
+
+    backend = "onnxruntime"
+
+    def __init__(self, artefact: Artefact, request: Request) -> None:
+        runtime = require("onnxruntime", "cpu" if request.gpu is None else "gpu")
+        graph, card = artefact.network
+        super().__init__(card, request)
+        self.precision = card.precision
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if request.gpu is None:
+            if card.precision == "fp16":  # the CPU provider widens FP16 convs
+                self.precision = "fp32"
+        else:
+            if _CUDA not in runtime.get_available_providers():
+                raise PidnetError(
+                    "this ONNX Runtime has no CUDA provider: uninstall onnxruntime, then "
+                    + install_hint("gpu")
+                )
+            if hasattr(runtime, "preload_dlls"):
+                runtime.preload_dlls()
+            providers.insert(0, (_CUDA, {"device_id": request.gpu, "use_tf32": 0}))
+            if (card.precision, request.precision) == ("fp32", "fp16"):
+                to_fp16(graph)
+                self.precision = "fp16"
+
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = request.threads
+        # Otherwise its threads spin after each run, on the cores that the mask kernel needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = runtime.InferenceSession(
+                graph.SerializeToString(), options, providers=providers, enable_fallback=False
+            )
+        except Exception as error:  # its errors share no base class
+            raise PidnetError(
+                f"ONNX Runtime cannot load {artefact.path}: {summary(error)}"
+            ) from error
+        if request.gpu is not None and _CUDA not in self._session.get_providers():
+            raise PidnetError(
+                "ONNX Runtime could not start CUDA; check that its CUDA and cuDNN are installed"
+            )
+
+    def logits(self, batch: NDArray[np.uint8], laps: Laps) -> Logits:
+        try:
+            logits: Logits = self._session.run([LOGITS], {IMAGE: batch})[0]
+        except Exception as error:
+            raise PidnetError(f"ONNX Runtime failed on {self.device}: {summary(error)}") from error
+        return logits

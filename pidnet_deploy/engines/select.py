@@ -1,0 +1,162 @@
+"""Choosing the backend and the device for an artefact."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import get_args
+
+from pidnet_deploy.card import Precision, Size, format_size
+from pidnet_deploy.engines.artefact import Artefact, Kind
+from pidnet_deploy.engines.base import Engine, Request
+from pidnet_deploy.engines.devices import parse_device
+from pidnet_deploy.engines.driver import NoGpuError, count_gpus, open_gpu
+from pidnet_deploy.engines.plan import source_of
+from pidnet_deploy.errors import PidnetError, choose, install_hint, require
+from pidnet_deploy.kernels.workers import usable_cores
+from pidnet_deploy.limits import MAX_THREADS, checked_size
+
+
+@dataclass(frozen=True)
+class Route:
+    """One backend on one kind of device."""
+
+    backend: str
+    on_gpu: bool
+    kinds: tuple[Kind, ...]
+    precisions: tuple[Precision, ...]  # that it can compute in, on suitable hardware
+    needs: tuple[str, ...]  # modules, all of which `extra` brings
+    extra: str
+    engine: str  # "module.Class" under this package
+
+
+_GRAPHS: tuple[Kind, ...] = ("ONNX file", "checkpoint")
+_ALL: tuple[Precision, ...] = get_args(Precision)
+ROUTES = (  # fastest first
+    Route("tensorrt", True, ("plan",), _ALL, (), "tensorrt", "runner.TensorRtEngine"),
+    Route(
+        "onnxruntime",
+        True,
+        _GRAPHS,
+        ("fp32", "fp16"),
+        ("onnxruntime",),
+        "gpu",
+        "ort.OnnxRuntimeEngine",
+    ),
+    Route("torch", True, ("checkpoint",), ("fp32",), ("torch",), "export", "eager.TorchEngine"),
+    Route("openvino", False, _GRAPHS, _ALL, ("openvino",), "cpu", "ov.OpenVinoEngine"),
+    Route(
+        "onnxruntime",
+        False,
+        _GRAPHS,
+        ("fp32", "int8"),
+        ("onnxruntime",),
+        "cpu",
+        "ort.OnnxRuntimeEngine",
+    ),
+    Route("torch", False, ("checkpoint",), ("fp32",), ("torch",), "export", "eager.TorchEngine"),
+)
+BACKENDS = tuple(dict.fromkeys(route.backend for route in ROUTES))
+
+
+class PlanNeedsGpuError(PidnetError):
+    """A plan was opened where it cannot run. The message ends with a command that can."""
+
+
+def open_engine(
+    artefact: Artefact,
+    backend: str | None = None,
+    device: str | int | None = None,
+    precision: Precision | None = None,
+    threads: int | None = None,
+    size: Size | None = None,
+) -> Engine:
+    """Open the fastest engine that meets the request, or say why there is none."""
+    choose("backend", backend or BACKENDS[0], BACKENDS)
+    choose("precision", precision or "fp32", _ALL)
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise PidnetError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    if size is not None:
+        size = checked_size(size)
+    stored = artefact.precision  # which also validates the file, before any talk of backends
+    if precision not in (None, stored) and "int8" in (precision, stored):
+        raise PidnetError(
+            f"{artefact.path} is {stored.upper()}, and cannot run as {str(precision).upper()};"
+            " INT8 is chosen at export, with --int8 --calib FOLDER"
+        )
+    gpu = 0 if device is None else parse_device(device)
+    route = _route(artefact, backend, None if device is None else gpu is not None, precision)
+    if route.on_gpu:
+        _check_gpu(artefact, gpu or 0)
+    for module in route.needs:
+        require(module, route.extra)
+
+    module, _, name = route.engine.partition(".")
+    request = Request(gpu if route.on_gpu else None, precision, threads or usable_cores(), size)
+    engine: Engine = getattr(import_module(f"{__package__}.{module}"), name)(artefact, request)
+    problem = None
+    if precision not in (None, engine.precision):
+        problem = (
+            f"{engine.backend} on {engine.device} would run {artefact.path} as"
+            f" {engine.precision.upper()}, not {str(precision).upper()}"
+        )
+    elif size and engine.size and size != engine.size:
+        problem = f"{artefact.path} is fixed at {format_size(engine.size)}; export it at that size"
+    if problem:
+        engine.close()
+        raise PidnetError(problem)
+    return engine
+
+
+def _route(
+    artefact: Artefact, backend: str | None, on_gpu: bool | None, precision: Precision | None
+) -> Route:
+    routes = [route for route in ROUTES if artefact.kind in route.kinds]
+    able = ", ".join(dict.fromkeys(route.backend for route in routes))
+    routes = [route for route in routes if backend in (None, route.backend)]
+    if not routes:
+        advice = "; build a plan with pidnet-build-engine" if backend == "tensorrt" else ""
+        raise PidnetError(
+            f"the {artefact.kind} {artefact.path} runs on {able}, not on {backend}{advice}"
+        )
+    who = f"the {backend} backend cannot" if backend else "no backend can"
+    where = {None: "", True: " on a GPU", False: " on the CPU"}[on_gpu]
+    routes = [route for route in routes if on_gpu in (None, route.on_gpu)]
+    keeping = [route for route in routes if (precision or artefact.precision) in route.precisions]
+    # With no precision asked for, a backend that widens the file's is the last resort.
+    routes = keeping + [route for route in routes if not precision and route not in keeping]
+    if not routes:
+        how = f" as {precision.upper()}" if precision else ""
+        raise PidnetError(f"{who} run the {artefact.kind} {artefact.path}{where}{how}")
+    usable = next(filter(_usable, routes), None)
+    if usable is None and backend is None and on_gpu is None and artefact.kind != "plan":
+        raise PidnetError(f"no backend is installed for {artefact.path}: {install_hint('cpu')}")
+    # An unusable route is opened all the same, and says what it lacks.
+    return usable or min(routes, key=lambda route: route.on_gpu)
+
+
+def _usable(route: Route) -> bool:
+    if not all(map(find_spec, route.needs)):
+        return False
+    if not route.on_gpu:
+        return True
+    try:
+        count_gpus()
+    except PidnetError:
+        return False
+    if "torch" in route.needs:
+        return bool(require("torch", route.extra).cuda.is_available())
+    if "onnxruntime" in route.needs:
+        return "CUDAExecutionProvider" in require("onnxruntime", "gpu").get_available_providers()
+    return True
+
+
+def _check_gpu(artefact: Artefact, index: int) -> None:
+    try:
+        open_gpu(index)
+    except NoGpuError as error:
+        if artefact.kind != "plan":
+            raise
+        raise PlanNeedsGpuError(
+            f"{artefact.path} is a TensorRT plan, and {error}. Check its ONNX file here instead:\n"
+            f"  pidnet-bench --engine {source_of(artefact.path, artefact.plan_card)}"
+        ) from error

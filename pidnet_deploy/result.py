@@ -1,0 +1,42 @@
+"""What a prediction returns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pidnet_deploy.card import Card
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.images import Mask, Pixels
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One image's mask. Later calls never change it."""
+
+    mask: Mask  # class ids, at the image's own height and width
+    image: Pixels = field(repr=False)  # `predict` keeps the caller's array here, not a copy
+    card: Card = field(repr=False)
+    bgr: bool = False
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Return the name of each id."""
+        return self.card.classes
+
+    def colours(self) -> Pixels:
+        """Return the mask in the palette's colours, in the image's channel order."""
+        if not isinstance(self.mask, np.ndarray):
+            raise PidnetError("this result is on the GPU; colour it there with card.palette")
+        palette = np.array(self.card.palette, np.uint8)
+        return (palette[:, ::-1] if self.bgr else palette).take(self.mask, 0)
+
+    def overlay(self, alpha: float = 0.5) -> Pixels:
+        """Return the image with the colours laid over it, in the image's channel order."""
+        if not 0 <= alpha <= 1:
+            raise PidnetError(f"alpha must be from 0 to 1, not {alpha}")
+        share = round(alpha * 256)
+        mixed = np.multiply(self.colours(), share, dtype=np.uint16)
+        mixed += np.multiply(self.image, 256 - share, dtype=np.uint16)
+        mixed += 128
+        mixed >>= 8
+        return mixed.astype(np.uint8)
