@@ -1,0 +1,71 @@
+"""pidnet-bench"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from pidnet_deploy.cli import shell
+from pidnet_deploy.engines.plan import card_path
+from pidnet_deploy.engines.select import PlanNeedsGpuError
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import check_output, write_bytes
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = shell.Parser(
+        prog="pidnet-bench",
+        description="Measure an engine's latency and accuracy beside PyTorch FP32."
+        " Exits 1 if the engine is outside its gate.",
+    )
+    shell.add_engine_options(parser)
+    add = parser.add_argument
+    add("--data", metavar="D", help="a data set or a folder of images (default: a drawn scene)")
+    add("--split", help="default: val, or the only one")
+    add("--weights", metavar="W", help="the engine's checkpoint, if it has moved")
+    add("--max-miou-drop", type=float, metavar="X", help="in points (default: by precision)")
+    add("--min-agreement", type=float, metavar="X", help="from 0 to 1 (default: by precision)")
+    add("--seconds", type=float, default=2.0, help="of timing for each side (default: 2)")
+    add("--json", metavar="FILE", help="also write the results as JSON")
+    add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
+    add("--baseline", metavar="FILE", help="compare with a saved baseline in place of PyTorch")
+    return shell.run(parser, _bench, argv)
+
+
+def _bench(arguments: Namespace) -> int:
+    from pidnet_deploy.evaluation.bench import bench
+    from pidnet_deploy.evaluation.table import format_report
+
+    engine = Path(arguments.engine)
+    inputs = (arguments.weights, arguments.baseline, arguments.classes, arguments.data, engine)
+    for output in filter(None, (arguments.json, arguments.save_baseline)):
+        check_output(Path(output), *inputs, engine.name and card_path(engine))
+    if arguments.json and arguments.json == arguments.save_baseline:
+        raise PidnetError("--json and --save-baseline name the same file")
+    try:
+        report = bench(
+            arguments.engine,
+            arguments.data,
+            split=arguments.split,
+            weights=arguments.weights,
+            baseline=arguments.baseline,
+            save_baseline=arguments.save_baseline,
+            max_miou_drop=arguments.max_miou_drop,
+            min_agreement=arguments.min_agreement,
+            seconds=arguments.seconds,
+            progress=True,
+            **shell.engine_options(arguments),
+        )
+    except PlanNeedsGpuError as error:
+        names = ("data", "split", "weights", "classes", "baseline", "save_baseline")
+        given = {name.replace("_", "-"): getattr(arguments, name) for name in names}
+        rest = "".join(f" --{name} {shell.quote(value)}" for name, value in given.items() if value)
+        raise PidnetError(f"{error}{rest}") from error
+    print(format_report(report))
+    if arguments.json:
+        write_bytes(Path(arguments.json), msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    for output in filter(None, (arguments.json, arguments.save_baseline)):
+        print(f"Wrote {output}")
+    return 0 if report.passed else 1

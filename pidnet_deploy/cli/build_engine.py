@@ -1,0 +1,77 @@
+"""pidnet-build-engine"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from pidnet_deploy.card import format_size
+from pidnet_deploy.cli import shell
+from pidnet_deploy.engines.build import build_engine
+from pidnet_deploy.engines.plan import card_path, details
+from pidnet_deploy.errors import PidnetError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = shell.Parser(
+        prog="pidnet-build-engine",
+        description="Build a TensorRT plan from an ONNX file, and write its card beside it.",
+    )
+    add = parser.add_argument
+    add("onnx", nargs="?", metavar="FILE.onnx", help="default: the only one in this folder")
+    add("--fp16", action="store_true", help="compute in FP16 (default: as the ONNX file does)")
+    add("-o", dest="file", metavar="FILE", help="default: the ONNX file's name, with .plan")
+    for flag, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
+        add(
+            f"--{flag}-shape",
+            type=shell.dimensions("HEIGHTxWIDTH or BATCHxHEIGHTxWIDTH", 2, 3),
+            metavar="[Nx]HxW",
+            help=f"the {meaning} input of a dynamic file",
+        )
+    add("--workspace", type=int, metavar="MIB", help="the most scratch memory for one layer")
+    add("--device", metavar="N", help="the GPU to build for (default: 0)")
+    add("--timing-cache", metavar="FILE", help="default: one in the cache folder")
+    add("--rtx", action="store_true", help="use TensorRT-RTX although TensorRT is installed too")
+    add(
+        "--sm",
+        type=int,
+        action="append",
+        metavar="N",
+        help="an architecture for TensorRT-RTX to build for, such as 89; may be repeated",
+    )
+    return shell.run(parser, _build, argv)
+
+
+def _only_onnx_file() -> Path:
+    files = sorted(Path().glob("[!.]*.[oO][nN][nN][xX]"))
+    files = [file for file in files if file.name.startswith("pidnet_")] or files
+    if not files:
+        raise PidnetError("there is no ONNX file in this folder; name one, or run pidnet-export")
+    if len(files) > 1:
+        raise PidnetError(f"name the ONNX file to build: {', '.join(map(str, files))}")
+    return files[0]
+
+
+def _build(arguments: Namespace) -> int:
+    done = build_engine(
+        arguments.onnx or _only_onnx_file(),
+        arguments.file,
+        precision="fp16" if arguments.fp16 else None,
+        min_shape=arguments.min_shape,
+        opt_shape=arguments.opt_shape,
+        max_shape=arguments.max_shape,
+        workspace_mib=arguments.workspace,
+        device=arguments.device,
+        timing_cache=arguments.timing_cache,
+        rtx=arguments.rtx,
+        sm=arguments.sm or (),
+        progress=True,
+    )
+    plan = details(done.card)
+    print(f"Wrote {done.path} and {card_path(done.path).name}: {done.card.describe()}")
+    print(f"Built by {plan.module} {plan.version} for {plan.target}.")
+    if plan.minimum != plan.maximum:
+        least, usual, most = map(format_size, (plan.minimum, plan.usual, plan.maximum))
+        print(f"It takes {least} to {most}, and is tuned for {usual}.")
+    print(f"Next: pidnet-bench --engine {shell.quote(done.path)}")
+    return 0

@@ -1,0 +1,65 @@
+"""pidnet-export"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import get_args
+
+from pidnet_deploy.card import Output
+from pidnet_deploy.cli import shell
+from pidnet_deploy.export import export_onnx
+from pidnet_deploy.models.named import NAMES
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = shell.Parser(
+        prog="pidnet-export",
+        description="Fuse a PIDNet checkpoint, check it against PyTorch, and write it as ONNX.",
+    )
+    add = parser.add_argument
+    add("--weights", required=True, metavar="W", help=f"a checkpoint, or {' or '.join(NAMES)}")
+    shell.add_model_options(parser)
+    add("--onnx", action="store_true", help="write ONNX (the default)")
+    add(
+        "--size",
+        type=shell.dimensions("HEIGHTxWIDTH", 2, dynamic=True),
+        metavar="HxW|dynamic",
+        help="default: the weights' own, or 1024x2048",
+    )
+    add(
+        "--batch-size",
+        type=shell.dimensions("a number", 1, dynamic=True),
+        default=1,
+        metavar="N|dynamic",
+        help="default: 1",
+    )
+    add("--fp16", action="store_true", help="compute in FP16 (default: FP32)")
+    add(
+        "--output",
+        type=str.lower,
+        choices=get_args(Output),
+        default="mask",
+        help="what the graph computes beside the logits (default: mask)",
+    )
+    add("-o", dest="file", metavar="FILE", help="default: pidnet_<variant>.onnx")
+    return shell.run(parser, _export, argv)
+
+
+def _export(arguments: Namespace) -> int:
+    done = export_onnx(
+        arguments.weights,
+        arguments.file,
+        variant=arguments.variant,
+        classes=arguments.classes,
+        size=arguments.size,
+        batch_size=arguments.batch_size,
+        precision="fp16" if arguments.fp16 else "fp32",
+        output=arguments.output,
+        progress=True,
+    )
+    file = shell.quote(done.path)
+    print(f"Wrote {done.path}: {done.card.describe()}")
+    print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
+    print(f"Next: pidnet-build-engine {file} --fp16")
+    print(f"  or: pidnet-bench --engine {file}")
+    return 0

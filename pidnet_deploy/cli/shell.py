@@ -1,0 +1,114 @@
+"""What the commands share: argument types, exit codes and error reporting."""
+
+import io
+import os
+import re
+import shlex
+import signal
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from typing import NoReturn, get_args
+
+from pidnet_deploy.card import Precision
+from pidnet_deploy.engines.select import BACKENDS
+from pidnet_deploy.errors import CheckError, PidnetError
+
+
+class Parser(ArgumentParser):
+    """Reports a mistake in one line."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str] | None) -> int:
+    """Run a command, and return its exit code."""
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any name prints on any console
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as for Ctrl-C
+    try:
+        code = command(arguments)
+        sys.stdout.flush()
+        return code
+    except PidnetError as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, CheckError) else 2
+    except MemoryError:
+        print(f"{parser.prog}: error: out of memory; use a smaller size or batch", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def quote(path: object) -> str:
+    """Write a path so that it can be pasted into a shell as an argument."""
+    text = str(path)
+    return shlex.quote(f"./{text}" if text.startswith("-") else text)
+
+
+def dimensions(form: str, *counts: int, dynamic: bool = False) -> Callable[[str], object]:
+    """Return an argument type for numbers joined by x."""
+
+    def parse(text: str) -> object:
+        if dynamic and text.lower() == "dynamic":
+            return "dynamic"
+        parts = re.split(r"\s*[xX\u00d7,]\s*", text.strip())
+        if len(parts) not in counts or not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
+            raise ArgumentTypeError(f"expected {form}{' or dynamic' * dynamic}, not {text!r}")
+        return int(parts[0]) if counts == (1,) else tuple(map(int, parts))
+
+    return parse
+
+
+def add_model_options(parser: Parser) -> None:
+    """Add the options that say more about the weights."""
+    parser.add_argument(
+        "--variant", metavar="{s,m,l}", help="chooses among named weights (default: s)"
+    )
+    parser.add_argument(
+        "--classes",
+        metavar="FILE",
+        help="one class a line, as name or name,r,g,b; or cityscapes, camvid or camvid-authors",
+    )
+
+
+def add_engine_options(parser: Parser) -> None:
+    """Add the options of `Segmenter`."""
+    parser.add_argument(
+        "--engine",
+        required=True,
+        metavar="FILE",
+        help="a plan, an ONNX file, a checkpoint or a weights name",
+    )
+    add_model_options(parser)
+    parser.add_argument(
+        "--backend",
+        type=str.lower,
+        choices=BACKENDS,
+        help="default: the fastest one installed that keeps the file's precision",
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--precision", type=str.lower, choices=get_args(Precision), help="default: the file's"
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="default: every core")
+    parser.add_argument(
+        "--size",
+        type=dimensions("HEIGHTxWIDTH", 2),
+        metavar="HxW",
+        help="run a checkpoint or a dynamic file at this size (default: each image's own)",
+    )
+
+
+def engine_options(arguments: Namespace) -> dict[str, object]:
+    """Return `Segmenter`'s keyword arguments."""
+    names = ("variant", "classes", "backend", "device", "precision", "threads", "size")
+    return {name: getattr(arguments, name) for name in names}

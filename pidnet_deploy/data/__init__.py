@@ -1,0 +1,1 @@
+"""Data sets: finding their files, and reading their labels."""

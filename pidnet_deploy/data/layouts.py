@@ -1,0 +1,188 @@
+"""Recognising how a data set is laid out, and pairing its images with their masks."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import PathLike, read_text
+from pidnet_deploy.images import SUFFIXES
+
+SPLITS = ("train", "val", "test", "trainval", "valid", "validation", "training")
+_FOLDERS = (  # images and masks, in which * stands for the split
+    ("leftImg8bit/*", "gtFine/*"),
+    ("*", "*annot"),
+    ("*", "*_labels"),
+    ("img_dir/*", "ann_dir/*"),
+    *(
+        pair
+        for masks in ("masks", "labels", "annotations")
+        for pair in (("images/*", f"{masks}/*"), ("*/images", f"*/{masks}"))
+    ),
+)
+_IMAGE_ENDING = re.compile(r"_leftImg8bit$")
+_MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
+
+
+class Sample(NamedTuple):
+    """One image, and its mask where the set has labels."""
+
+    image: Path
+    mask: Path | None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One split of a data set."""
+
+    root: Path
+    split: str | None
+    samples: tuple[Sample, ...]
+
+    @property
+    def labelled(self) -> bool:
+        """Say whether there are masks. Either every image has one, or none has."""
+        return self.samples[0].mask is not None
+
+    def describe(self) -> str:
+        """Return one line for people."""
+        split = f", split {self.split}" if self.split else ""
+        count = len(self.samples)
+        return f"{self.root}{split}: {count} image{'s' * (count != 1)}"
+
+
+def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -> Dataset:
+    """Open a data set, a list file, a folder of images or one image.
+
+    With no `split`, this takes the `usual` one, or the only one that there is.
+    """
+    root = Path(path)
+    if not root.exists():
+        raise PidnetError(f"{root} does not exist")
+    found = find_splits(root)
+    if split is None and len(found) == 1:
+        [name] = found
+    elif split is not None and split not in found:
+        name = _missing(root, split, found)
+    else:
+        alike = [other for other in found if other and other.startswith(usual)]
+        name = split or (min(alike, key=len) if alike else _missing(root, usual, found))
+    images, masks = found[name]
+    samples = _listed(images) if images.suffix.lower() == ".lst" else _paired(images, masks)
+    if not samples:
+        raise PidnetError(f"{images} holds no images ({', '.join(sorted(SUFFIXES))})")
+    return Dataset(root, name, tuple(samples))
+
+
+def _missing(root: Path, split: str, found: dict[str | None, tuple[Path, Path | None]]) -> str:
+    names = ", ".join(name for name in found if name)
+    advice = f"choose with --split from {names}" if names else "leave --split out"
+    raise PidnetError(f"{root} has no split named {split!r}; {advice}")
+
+
+def find_splits(root: Path) -> dict[str | None, tuple[Path, Path | None]]:
+    """Return where each split keeps its images (or their list) and its masks."""
+    if not root.is_dir():
+        return {None: (root, None)}
+    found: dict[str | None, tuple[Path, Path | None]] = {}
+    for split in SPLITS:
+        for file in (root / f"{split}.lst", *sorted(root.glob(f"list/*/{split}.lst"))):
+            if file.is_file() and found.setdefault(split, (file, None))[0] != file:
+                raise PidnetError(f"{root} lists several data sets; pass one list, such as {file}")
+        beside = root.resolve().parent / "list" / root.resolve().name / f"{split}.lst"
+        if beside.is_file():
+            found.setdefault(split, (beside, None))
+        pairs = [tuple(_child(root, part.replace("*", split)) for part in p) for p in _FOLDERS]
+        # Prefer a layout with masks, and otherwise the one with the deepest image folder.
+        pairs.sort(key=lambda pair: (pair[1] is None, -len(str(pair[0]))))
+        for images, masks in pairs:
+            if images:
+                found.setdefault(split, (images, masks))
+    if found:
+        return found
+
+    images = _child(root, "images")
+    for name in ("masks", "labels", "annotations"):
+        if images and (masks := _child(root, name)):
+            return {None: (images, masks)}
+    here = root.resolve()
+    for ending in ("annot", "_labels"):  # one split's own image folder
+        if masks := _child(here.parent, here.name + ending):
+            return {here.name: (root, masks)}
+    return {None: (root, None)}
+
+
+def _child(folder: Path, relative: str) -> Path | None:
+    """Find a folder inside another, in any letter case."""
+    for name in relative.split("/"):
+        match = [e for e in _entries(folder) if e.name.lower() == name.lower() and e.is_dir()]
+        if not match:
+            return None
+        folder = folder / match[0].name
+    return folder
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        visible = (e for e in os.scandir(folder) if not e.name.startswith((".", "__MACOSX")))
+        return sorted(visible, key=lambda entry: entry.name)
+    except OSError as error:
+        raise PidnetError(f"cannot read {folder}: {error.strerror}") from error
+
+
+def _images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link that leads back up
+        return
+    for entry in _entries(folder):
+        path = folder / entry.name
+        if entry.is_dir():
+            yield from _images_in(path, (*above, real))
+        elif path.suffix.lower() in SUFFIXES:
+            yield path
+
+
+def _paired(images: Path, masks: Path | None) -> list[Sample]:
+    if masks is None:
+        return [Sample(p, None) for p in (_images_in(images) if images.is_dir() else [images])]
+    by_stem: dict[str, Path] = {}
+    for mask in _images_in(masks):
+        stem = str(mask.relative_to(masks).with_suffix("")).casefold()
+        if by_stem.setdefault(stem, mask) != mask:
+            raise PidnetError(f"both {by_stem[stem]} and {mask} could be one image's mask")
+    samples = []
+    for image in _images_in(images):
+        stem = _IMAGE_ENDING.sub("", str(image.relative_to(images).with_suffix("")))
+        names = ((stem + ending).casefold() for ending in _MASK_ENDINGS)
+        if (found := next((by_stem[name] for name in names if name in by_stem), None)) is None:
+            raise PidnetError(f"{image} has no mask in {masks}")
+        samples.append(Sample(image, found))
+    return samples
+
+
+def _listed(file: Path) -> list[Sample]:
+    """Read the authors' lists: an image and perhaps its mask on each line."""
+    lines = (line.strip(" \t\xa0,;").replace("\\", "/") for line in read_text(file).splitlines())
+    endings = "|".join(map(re.escape, SUFFIXES))
+    row = re.compile(rf'"?(.+?(?:{endings}))"?(?:[\s,;]+"?(.+?)"?)?', re.IGNORECASE)
+    rows = []
+    for line in filter(None, lines):
+        if len(line) > 1024 or not (match := row.fullmatch(line)):
+            raise PidnetError(f"{file} has a line that is not 'image mask': {line[:80]!r}")
+        rows.append(match.groups())
+    if not rows:
+        return []
+    if len({mask is None for _, mask in rows}) > 1:
+        raise PidnetError(f"{file} gives a mask for some images and not for others")
+
+    # The authors keep data/list/NAME/val.lst beside the files in data/NAME.
+    here = file.resolve().parent
+    roots = [file.parent, here.parent.parent / here.name, here.parent.parent, here.parent]
+    root = next((root for root in roots if os.path.exists(root / rows[0][0])), file.parent)
+    samples = [Sample(root / image, root / mask if mask else None) for image, mask in rows]
+    for path in (path for sample in samples for path in sample if path):
+        if not os.path.isfile(path):
+            raise PidnetError(f"{file} lists {path}, which does not exist")
+    return samples

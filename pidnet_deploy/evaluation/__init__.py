@@ -1,0 +1,1 @@
+"""Proving an engine against PyTorch: accuracy, latency and memory."""

@@ -1,0 +1,230 @@
+"""An engine and PyTorch FP32, side by side."""
+
+import itertools
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from pidnet_deploy.card import DEFAULT_SIZE, Precision, Size
+from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.engines.base import PHASES, Laps
+from pidnet_deploy.errors import PidnetError, install_hint, require
+from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.metrics import GATES, Confusion, Gate
+from pidnet_deploy.evaluation.parity import Parity
+from pidnet_deploy.evaluation.results import Report, Side
+from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
+from pidnet_deploy.evaluation.timing import Latency, measure
+from pidnet_deploy.files import PathLike, check_output, printable, replacing
+from pidnet_deploy.images import Pixels
+from pidnet_deploy.models.named import find_original
+from pidnet_deploy.progress import bar
+from pidnet_deploy.segmenter import Segmenter
+
+_TIMED_IMAGES = 4
+
+
+def bench(
+    engine: PathLike,
+    data: PathLike | None = None,
+    *,
+    split: str | None = None,
+    weights: PathLike | None = None,
+    baseline: PathLike | None = None,
+    save_baseline: PathLike | None = None,
+    max_miou_drop: float | None = None,
+    min_agreement: float | None = None,
+    seconds: float = 2.0,
+    progress: bool = False,
+    **options: Any,
+) -> Report:
+    """Measure an engine beside PyTorch. The arguments are those of `pidnet-bench`.
+
+    `options` go to `Segmenter`. An engine outside its gate gives a report that has not `passed`.
+    """
+    _check_arguments(max_miou_drop, min_agreement, seconds)
+    if baseline and (weights or save_baseline):
+        raise PidnetError("--baseline takes the place of --weights and --save-baseline")
+    if split and not data:
+        raise PidnetError("--split needs --data")
+    dataset = open_dataset(data, split) if data else None
+
+    with ExitStack() as stack:
+        ours = stack.enter_context(Segmenter(engine, progress=progress, **options))
+        card = ours.card
+        scene_size = ours.size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
+        parity = Parity(dataset, card, scene_size)
+        contenders = {"engine": (ours, engine)}
+        if baseline:
+            saved = stack.enter_context(closing(SavedBaseline(Path(baseline), card, ours.size)))
+        else:
+            theirs, weights = _open_baseline(ours, weights, progress)
+            contenders["baseline"] = stack.enter_context(theirs), weights
+        if save_baseline:
+            check_output(Path(save_baseline), engine, weights)
+            file = stack.enter_context(replacing(Path(save_baseline)))
+            writer = BaselineWriter(stack.enter_context(ZipFile(file, "w")))
+
+        timed: list[Pixels] = []
+        for case in bar("Comparing", progress, parity, unit="image"):
+            mask = ours.predict(case.image).mask
+            if baseline:
+                expected = saved.mask(case.key, case.name, mask.shape)
+            else:
+                expected = theirs.predict(case.image).mask
+            if save_baseline:
+                writer.add(case.key, expected)
+            parity.add(case, mask, expected)
+            if len(timed) < _TIMED_IMAGES and (not timed or case.image.shape == timed[0].shape):
+                timed.append(case.image)
+
+        sides = _time(contenders, timed, seconds, progress)
+        stream_fps = _stream_fps(ours, timed, seconds / 2, sides["engine"].latency_ms)
+        other = _scored(saved.figures if baseline else sides["baseline"], parity.baseline, parity)
+        if save_baseline:
+            writer.finish(card.weights, ours.size, other)
+
+    side = _scored(sides["engine"], parity.engine, parity)
+    gate = _gate(card.precision, ours.precision, min_agreement, max_miou_drop)
+    failures = gate.failures(parity.agreement, parity.drop)
+    comparable = (
+        other.image_size == side.image_size and other.machine.hardware() == side.machine.hardware()
+    ) or not baseline
+    notes = []
+    if parity.drop is None:
+        notes.append("mIoU needs labels: pass --data with a labelled set")
+    if ours.precision != card.precision and not options.get("precision"):
+        notes.append(
+            f"{ours.backend} has no {card.precision.upper()} arithmetic on {ours.device}, and ran"
+            f" the file as {ours.precision.upper()}"
+        )
+    if baseline:
+        notes.append(f"the baseline was saved on {other.machine.hardware()}")
+    return Report(
+        **asdict(side),
+        engine=printable(os.fspath(engine)),
+        card=card,
+        data=printable(dataset.describe()) if dataset else "a drawn street scene",
+        images=len(parity),
+        stream_fps=stream_fps,
+        baseline=other,
+        speed_up=other.latency_ms.p50 / side.latency_ms.p50 if comparable else None,
+        agreement=parity.agreement,
+        miou_drop=parity.drop,
+        gate=gate,
+        passed=not failures,
+        failures=failures,
+        notes=notes,
+    )
+
+
+def _check_arguments(drop: float | None, agreement: float | None, seconds: float) -> None:
+    if drop is not None and not 0 <= drop <= 100:
+        raise PidnetError(f"--max-miou-drop is in points, from 0 to 100, not {drop}")
+    if agreement is not None and not 0 <= agreement <= 1:
+        raise PidnetError(f"--min-agreement is a share, from 0 to 1, not {agreement}")
+    if not 0 <= seconds <= 3600:
+        raise PidnetError(f"--seconds must be from 0 to 3600, not {seconds}")
+
+
+def _gate(stored: Precision, used: Precision, agreement: float | None, drop: float | None) -> Gate:
+    gate = GATES[max(stored, used, key=[*GATES].index)]
+    return Gate(
+        gate.min_agreement if agreement is None else agreement,
+        gate.max_miou_drop if drop is None else drop,
+    )
+
+
+def _open_baseline(
+    ours: Segmenter, weights: PathLike | None, progress: bool
+) -> tuple[Segmenter, PathLike]:
+    """Open the engine's own weights in PyTorch: at its size, and on its GPU if torch can."""
+    if not find_spec("torch"):
+        raise PidnetError(
+            f"the baseline needs torch: {install_hint('export')}, or run the bench with"
+            " --save-baseline FILE where torch is, and with --baseline FILE here"
+        )
+    source = find_original(ours.card, ours.path, weights, progress)
+    origin = source.file if source.file and source.weights.path else source.weights.name
+    on_gpu = ours.device != "cpu" and require("torch", "export").cuda.is_available()
+    baseline = Segmenter(
+        origin,
+        variant=ours.card.variant,
+        backend="torch",
+        device=ours.device if on_gpu else "cpu",
+        threads=ours.threads,
+        size=ours.size,
+    )
+    return baseline, origin
+
+
+def _time(
+    contenders: dict[str, tuple[Segmenter, PathLike]],
+    images: Sequence[Pixels],
+    seconds: float,
+    progress: bool,
+) -> dict[str, Side]:
+    def calls(segmenter: Segmenter) -> Callable[[], object]:
+        turns = itertools.cycle(images)
+        return lambda: segmenter.predict(next(turns))
+
+    sides = {}
+    with bar("Timing", progress, total=1 + len(contenders), unit="step") as steps:
+        latencies = measure({name: calls(pair[0]) for name, pair in contenders.items()}, seconds)
+        steps.update()
+        for name, (segmenter, model) in contenders.items():
+            latency = latencies[name]
+            used = {k: getattr(segmenter, k) for k in ("backend", "device", "precision", "threads")}
+            again = {"model": os.fspath(model), "variant": segmenter.card.variant}
+            sides[name] = Side(
+                **used,
+                image_size=_size(images[0]),
+                latency_ms=latency,
+                fps=1000 / latency.p50,
+                phases_ms=_phases(segmenter, images, max(3, latency.calls // 5)),
+                memory=footprint(images[0], {**used, **again, "size": segmenter.size}),
+                machine=this_machine(segmenter.device),
+            )
+            steps.update()
+    return sides
+
+
+def _size(image: Pixels) -> Size:
+    return image.shape[0], image.shape[1]
+
+
+def _phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[str, float]:
+    """Time the phases in calls of their own, because on a GPU it means waiting after each."""
+    runs = []
+    for image in itertools.islice(itertools.cycle(images), calls):
+        laps = Laps()
+        segmenter.predict(image, laps=laps)
+        runs.append(laps.seconds)
+    return {phase: 1000 * float(np.median([run[phase] for run in runs])) for phase in PHASES}
+
+
+def _stream_fps(
+    segmenter: Segmenter, images: Sequence[Pixels], seconds: float, latency: Latency
+) -> float:
+    batch = segmenter.card.batch or 1
+    for calls in (4, max(8, int(1000 * seconds / latency.p50))):  # the first pass warms up
+        start = time.perf_counter()
+        deque(segmenter.stream(itertools.islice(itertools.cycle(images), calls * batch)), 0)
+    return calls * batch / (time.perf_counter() - start)
+
+
+def _scored(side: Side, confusion: Confusion, parity: Parity) -> Side:
+    scores = [None if math.isnan(iou) else iou for iou in confusion.iou().tolist()]
+    iou = None if confusion.miou() is None else dict(zip(parity.names, scores, strict=True))
+    return replace(side, miou=confusion.miou(), pixel_accuracy=confusion.pixel_accuracy(), iou=iou)

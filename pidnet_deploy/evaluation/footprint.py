@@ -1,0 +1,74 @@
+"""Peak memory and start-up time, measured in a process that does nothing else."""
+
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from pidnet_deploy.engines.devices import parse_device
+from pidnet_deploy.engines.driver import open_gpu
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.images import Pixels
+from pidnet_deploy.segmenter import Segmenter
+
+_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(sys.argv[1])"
+
+
+class Footprint(Struct, frozen=True):
+    """What a new process needs to segment a few images."""
+
+    host_mib: float | None  # the peak resident size, interpreter and libraries included
+    gpu_mib: float | None  # the growth in the GPU's used memory, after its context
+    first_mask_s: float  # from the start of the process
+
+
+def open_segmenter(**options: Any) -> Callable[[Pixels], object]:
+    """Return the function that the bench measures."""
+    return Segmenter(**options).predict
+
+
+def footprint(
+    image: Pixels, options: dict[str, Any], opener: str = f"{__name__}:open_segmenter"
+) -> Footprint:
+    """Measure the function that `opener` ("module:function") returns for `options`."""
+    job = msgspec.json.encode([opener, options, image.shape, time.time()]).decode()
+    command = [sys.executable, "-c", _CHILD, job, *sys.path]
+    child = subprocess.run(command, input=image.tobytes(), capture_output=True, check=False)
+    if child.returncode:
+        reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise PidnetError(f"measuring memory failed (exit {child.returncode}): {reason}")
+    return msgspec.json.decode(child.stdout.splitlines()[-1], type=Footprint)
+
+
+def serve(job: str) -> None:
+    """Be the measured process."""
+    opener, options, shape, started = msgspec.json.decode(job)
+    image = np.frombuffer(sys.stdin.buffer.read(), np.uint8).reshape(shape)
+    index = parse_device(options.get("device", "cpu"))
+    gpu = None if index is None else open_gpu(index)
+    before = gpu.used_bytes() if gpu else 0
+    module, _, function = opener.partition(":")
+    segment = getattr(import_module(module), function)(**options)
+    segment(image)
+    first = time.time() - started
+    for _ in range(2):
+        segment(image)
+    on_gpu = (gpu.used_bytes() - before) / 2**20 if gpu else None
+    sys.stdout.write(f"\n{msgspec.json.encode(Footprint(_peak_mib(), on_gpu, first)).decode()}\n")
+
+
+def _peak_mib() -> float | None:
+    # getrusage would not do: its peak is inherited from the parent process.
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(match[1]) / 1024
+    return None

@@ -1,0 +1,76 @@
+"""The hardware and the software that a figure was measured on."""
+
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec import Struct
+
+from pidnet_deploy.engines.devices import parse_device
+from pidnet_deploy.engines.driver import call, open_gpu
+from pidnet_deploy.kernels.workers import usable_cores
+
+_LIBRARIES = (
+    "tensorrt",
+    "tensorrt_rtx",
+    "onnxruntime",
+    "openvino",
+    "torch",
+    "triton",
+    "numba",
+    "nncf",
+)
+
+
+class Machine(Struct, frozen=True):
+    """Where a measurement was made."""
+
+    cpu: str
+    cores: int
+    gpu: str | None
+    power_mode: str | None  # a Jetson's
+    system: str
+    versions: dict[str, str]
+
+    def hardware(self) -> str:
+        """Return one line for people."""
+        mode = self.power_mode and f"power mode {self.power_mode}"
+        return ", ".join(filter(None, [self.gpu, mode, self.cpu, f"{self.cores} cores"]))
+
+    def software(self) -> str:
+        """Return one line for people."""
+        return ", ".join(f"{name} {number}" for name, number in self.versions.items())
+
+
+def this_machine(device: str = "cpu") -> Machine:
+    """Describe this machine, with the libraries that have been loaded."""
+    versions = {"pidnet-deploy": version("pidnet-deploy"), "python": platform.python_version()}
+    for name in filter(sys.modules.get, _LIBRARIES):
+        versions[name] = str(sys.modules[name].__version__).partition("-")[0]
+    gpu = None
+    if (index := parse_device(device)) is not None:
+        gpu = open_gpu(index).describe()
+        major, minor = divmod(call("cuDriverGetVersion"), 1000)
+        versions["cuda-driver"] = f"{major}.{minor // 10}"
+    system = f"{platform.system()} {platform.machine()}"
+    return Machine(_cpu(), usable_cores(), gpu, power_mode(), system, versions)
+
+
+def _cpu() -> str:
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return match[1]
+    return platform.processor() or platform.machine()
+
+
+def power_mode() -> str | None:
+    """Return a Jetson's power mode, which changes its speed severalfold."""
+    with suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.run(["nvpmodel", "-q"], capture_output=True, timeout=5, check=False)
+        match = re.search(r"Power Mode: *(.+)", answer.stdout.decode(errors="replace"))
+        return match[1].strip() if match else "unknown"
+    return None

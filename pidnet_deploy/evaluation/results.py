@@ -1,0 +1,45 @@
+"""What the bench finds. These structures are its JSON."""
+
+from msgspec import Struct
+
+from pidnet_deploy.card import Card, Precision, Size
+from pidnet_deploy.evaluation.footprint import Footprint
+from pidnet_deploy.evaluation.machine import Machine
+from pidnet_deploy.evaluation.metrics import Gate
+from pidnet_deploy.evaluation.timing import Latency
+
+
+class Side(Struct, kw_only=True):
+    """The figures of one contender: the engine, or its baseline."""
+
+    backend: str
+    device: str
+    precision: Precision  # of the arithmetic really done
+    threads: int
+    image_size: Size  # of the timed images
+    latency_ms: Latency  # an image in host memory to its mask in host memory
+    fps: float  # one call after another
+    phases_ms: dict[str, float]
+    memory: Footprint
+    machine: Machine
+    miou: float | None = None
+    pixel_accuracy: float | None = None
+    iou: dict[str, float | None] | None = None
+
+
+class Report(Side, kw_only=True):
+    """The engine's figures, beside the baseline's."""
+
+    engine: str
+    card: Card
+    data: str
+    images: int
+    stream_fps: float
+    baseline: Side
+    speed_up: float | None  # None where the baseline was timed on other hardware
+    agreement: float
+    miou_drop: float | None
+    gate: Gate
+    passed: bool
+    failures: list[str]
+    notes: list[str]

@@ -1,0 +1,118 @@
+"""A saved baseline: PyTorch's masks and figures, for a target that has no torch.
+
+The file is a zip of `baseline.json` and one PNG mask for each image, named by the image's hash.
+"""
+
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from PIL import Image
+
+from pidnet_deploy.card import Card, Size, Weights, format_size
+from pidnet_deploy.errors import PidnetError, summary
+from pidnet_deploy.evaluation.results import Side
+from pidnet_deploy.images import Mask
+from pidnet_deploy.limits import MAX_PIXELS
+
+FORMAT_VERSION = 1
+_MANIFEST = "baseline.json"
+
+
+class Manifest(Struct):
+    """What a baseline was made from."""
+
+    format_version: int
+    weights: Weights
+    size: Size | None
+    figures: Side
+
+
+class BaselineWriter:
+    """Fills a zip one mask at a time, so that memory does not grow with the set."""
+
+    def __init__(self, archive: ZipFile) -> None:
+        self._archive = archive
+        self._written: set[str] = set()
+
+    def add(self, key: str, mask: Mask) -> None:
+        """Store the mask of the image with this hash."""
+        if key not in self._written:
+            self._written.add(key)
+            with self._archive.open(f"{key}.png", "w") as file:
+                Image.fromarray(mask).save(file, "PNG", compress_level=1)
+
+    def finish(self, weights: Weights, size: Size | None, figures: Side) -> None:
+        """Store what the masks were made from."""
+        manifest = Manifest(FORMAT_VERSION, weights, size, figures)
+        self._archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
+
+
+class SavedBaseline:
+    """A baseline file that was made from the engine's own weights, at its size."""
+
+    def __init__(self, path: Path, card: Card, size: Size | None) -> None:
+        self._path, self._classes = path, len(card.classes)
+        with self._reading():
+            self._archive = ZipFile(path)
+            text = self._member(_MANIFEST)
+            if (version := msgspec.json.decode(text)["format_version"]) != FORMAT_VERSION:
+                raise PidnetError(f"{path} has format version {version}; upgrade pidnet-deploy")
+            manifest = msgspec.json.decode(text, type=Manifest)
+        self.figures = manifest.figures
+        if manifest.weights.sha256 != card.weights.sha256:
+            raise PidnetError(
+                f"{path} was made from other weights ({manifest.weights.name},"
+                f" {manifest.weights.sha256[:12]}) than the engine ({card.weights.name},"
+                f" {card.weights.sha256[:12]})"
+            )
+        if manifest.size != size:
+            theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
+            raise PidnetError(f"{path} was made for an engine of {theirs}, and this is of {ours}")
+
+    def mask(self, key: str, name: str, size: Size) -> Mask:
+        """Return PyTorch's mask for the image with this hash."""
+        if f"{key}.png" not in self._archive.NameToInfo:
+            raise PidnetError(
+                f"{self._path} holds no mask for {name}; use the --data that it was saved with"
+            )
+        with self._reading(), Image.open(io.BytesIO(self._member(f"{key}.png"))) as image:
+            if (image.mode, image.height, image.width) != ("L", *size):
+                raise ValueError(f"the mask of {name} has another size")
+            mask = np.asarray(image)
+            if mask.max() >= self._classes:
+                raise ValueError(f"the mask of {name} has an unknown class")
+        return mask
+
+    def close(self) -> None:
+        """Close the file."""
+        self._archive.close()
+
+    def _member(self, name: str) -> bytes:
+        with self._archive.open(name) as file:
+            return file.read(2 * MAX_PIXELS)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PidnetError(f"cannot read {self._path}: {error.strerror or error}") from error
+        except (
+            BadZipFile,
+            KeyError,
+            ValueError,
+            TypeError,
+            RuntimeError,
+            EOFError,
+            zlib.error,
+        ) as error:
+            raise PidnetError(
+                f"{self._path} is not a saved baseline, or is damaged ({summary(error)})"
+            ) from error

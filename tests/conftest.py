@@ -1,0 +1,91 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pidnet_deploy import PidnetError, build_engine, export_onnx
+from pidnet_deploy.engines.driver import count_gpus
+from pidnet_deploy.errors import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@functools.cache
+def has_gpu():
+    try:
+        return count_gpus() > 0
+    except PidnetError:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("no_gpu") and has_gpu():
+        pytest.skip("tests a machine with no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIDNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+_DATA = os.environ.get("PIDNET_TEST_DATA")
+_DATA = _DATA and Path(_DATA).resolve()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not _DATA:
+        pytest.skip("PIDNET_TEST_DATA is not set")
+    return _DATA
+
+
+@pytest.fixture(scope="session")
+def trained(shared):
+    return shared / "reference" / "camvid_s.pt"
+
+
+@pytest.fixture(scope="session")
+def camvid_onnx(trained, tmp_path_factory):
+    return export_onnx(trained, tmp_path_factory.mktemp("camvid") / "s.onnx", size=(360, 480)).path
+
+
+@pytest.fixture(scope="session")
+def few_camvid(shared, tmp_path_factory):
+    """Four of CamVid's validation images."""
+    root = tmp_path_factory.mktemp("few")
+    for folder in ("val", "valannot"):
+        (root / folder).mkdir()
+        for file in sorted((shared / "camvid" / folder).iterdir())[::30]:
+            (root / folder / file.name).symlink_to(file)
+    return root
+
+
+@pytest.fixture(scope="session")
+def small_onnx(tmp_path_factory):
+    """Random weights at 64x96, which need no outside data."""
+    return export_onnx("random", tmp_path_factory.mktemp("small") / "s.onnx", size=(64, 96)).path
+
+
+@pytest.fixture(scope="session")
+def dynamic_onnx(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dynamic") / "s.onnx"
+    return export_onnx("random", path, size="dynamic", batch_size="dynamic").path
+
+
+@pytest.fixture(scope="session")
+def small_plan(small_onnx):
+    return build_engine(small_onnx, precision="fp16").path

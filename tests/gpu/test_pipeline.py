@@ -1,0 +1,176 @@
+"""The GPU pipeline. test_emulated_gpu.py also runs this file on machines with no GPU."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from pidnet_deploy import CheckError, PidnetError, Segmenter, export_onnx
+from pidnet_deploy.engines import pool
+from pidnet_deploy.engines.arrays import GpuArray, packed
+from pidnet_deploy.engines.base import Laps
+from pidnet_deploy.engines.driver import Memory, Stream, call, open_gpu
+from pidnet_deploy.engines.launch import Kernels
+from pidnet_deploy.engines.plan import read_plan_card, write_plan
+from pidnet_deploy.files import sha256
+from pidnet_deploy.kernels import reference
+from pidnet_deploy.scene import street_scene
+from tests.support import damage
+from tests.test_kernels import assert_best_class, seeds, sizes, small
+
+pytestmark = pytest.mark.gpu
+
+
+def upload(array):
+    gpu = open_gpu(0)
+    with gpu.current():
+        memory = Memory(gpu, array.nbytes)
+        call("cuMemcpyHtoDAsync", memory.address, array.ctypes.data, array.nbytes, 0)
+        call("cuCtxSynchronize")
+    return GpuArray(memory.address, array.shape, array.strides, memory)
+
+
+def download(array, dtype=np.uint8):
+    host = np.empty(array.shape, dtype)
+    with open_gpu(0).current():
+        call("cuCtxSynchronize")
+        call("cuMemcpyDtoHAsync", host.ctypes.data, array.address, host.nbytes, 0)
+        call("cuCtxSynchronize")
+    return host
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    gpu = open_gpu(0)
+    with gpu.current():
+        return gpu, Kernels(gpu), Stream(gpu)
+
+
+@given(sizes, sizes, st.booleans(), seeds)
+def test_the_resize_kernel(launcher, source, size, bgr, rng):
+    gpu, kernels, stream = launcher
+    image = rng.integers(0, 256, (*source, 3), np.uint8)
+    given_image, out = upload(image), upload(np.zeros((*size, 3), np.uint8))
+    with gpu.current():
+        kernels.resize(stream, given_image, bgr, out.address, size)
+    planes = (image[..., ::-1] if bgr else image).transpose(2, 0, 1).astype(np.float32)
+    exact = reference.bilinear(planes, size, align_corners=False).transpose(1, 2, 0)
+    assert np.abs(download(out) - exact).max() <= 0.501
+
+
+@given(small, sizes, st.sampled_from([1, 11, 256]), seeds)
+def test_the_mask_kernel(launcher, source, size, classes, rng):
+    gpu, kernels, stream = launcher
+    logits = rng.normal(size=(classes, *source)).astype(np.float32)
+    scores, flag = upload(logits), upload(np.zeros(1, np.int32))
+    winners, out = upload(np.zeros(source, np.uint8)), upload(np.zeros(size, np.uint8))
+    with gpu.current():
+        kernels.winners(stream, scores.address, logits.shape, winners.address, flag.address)
+        kernels.mask(stream, scores.address, winners.address, logits.shape, out.address, size)
+    assert_best_class(download(out), logits)
+    assert download(flag, np.int32) == 0
+
+
+def assert_as_on_the_cpu(onnx, images, masks):
+    with Segmenter(onnx, device="cpu") as cpu:
+        for image, mask in zip(images, masks, strict=True):
+            assert (mask == cpu.predict(image).mask).mean() > 0.995
+
+
+IMAGES = [
+    street_scene(size, n) for n, size in enumerate([(64, 96)] * 4 + [(99, 71), (40, 200)] * 2)
+]
+
+
+def test_a_plan_gives_the_cpus_masks_at_any_size(build_engine, small_onnx):
+    with Segmenter(build_engine(small_onnx, "s.plan")) as gpu:
+        assert (gpu.backend, gpu.device, gpu.precision) == ("tensorrt", "cuda:0", "fp32")
+        laps = Laps()
+        results = [gpu.predict(image, laps=laps) for image in IMAGES]
+        results += [gpu.predict(image[..., ::-1], bgr=True) for image in IMAGES]
+        with ThreadPoolExecutor(3) as threads:
+            results += threads.map(gpu.predict, IMAGES)
+    gc.collect()
+    assert all(laps.seconds.values())
+    assert_as_on_the_cpu(small_onnx, IMAGES * 3, [result.mask for result in results])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("source", ["ordinary", "pinned", "gpu"])
+def test_a_stream_whose_source_reuses_one_array(build_engine, small_onnx, source, batch):
+    images = [street_scene((64, 96), seed) for seed in range(8)]
+    onnx = small_onnx if batch == 1 else export_onnx("random", size=(64, 96), batch_size=batch)
+
+    def camera():
+        frame = gpu.buffer(64, 96) if source == "pinned" else images[0].copy()
+        on_gpu = upload(frame)
+        for image in images:
+            frame[...] = image
+            with open_gpu(0).current():
+                call("cuMemcpyHtoDAsync", on_gpu.address, image.ctypes.data, image.nbytes, 0)
+            yield on_gpu if source == "gpu" else frame
+
+    with Segmenter(build_engine(onnx, "s.plan")) as gpu:
+        results = list(gpu.stream(camera()))
+    masks = [download(result.mask) if source == "gpu" else result.mask for result in results]
+    assert_as_on_the_cpu(small_onnx, images, masks)
+    if source != "gpu":
+        np.testing.assert_array_equal([result.image for result in results], images)
+
+
+def test_gpu_arrays_may_have_any_strides(build_engine, small_onnx):
+    planes = upload(IMAGES[4].transpose(2, 0, 1).copy())
+    permuted = GpuArray(planes.address, (99, 71, 3), (71, 1, 99 * 71), planes)
+    with Segmenter(build_engine(small_onnx, "s.plan")) as gpu:
+        mask = gpu.predict(permuted).mask
+        with pytest.raises(PidnetError, match="permuted"):
+            gpu.predict(packed(planes.address, (3, 99, 71), planes))
+    assert mask.__cuda_array_interface__["shape"] == (99, 71)
+    assert_as_on_the_cpu(small_onnx, IMAGES[4:5], [download(mask)])
+
+
+def test_a_dynamic_plan_keeps_memory_flat_over_many_sizes(build_engine, dynamic_onnx):
+    plan = build_engine(dynamic_onnx, "d.plan", min_shape=(1, 16, 16), max_shape=(3, 100, 200))
+    with Segmenter(plan) as gpu:
+        assert_as_on_the_cpu(dynamic_onnx, IMAGES, [r.mask for r in gpu.predict_batch(IMAGES)])
+        used = []
+        for _ in range(3):
+            for width in range(60, 72):
+                gpu.predict(IMAGES[0][:, :width])
+            gc.collect()
+            used.append(open_gpu(0).used_bytes())
+        assert used[2] <= used[1]
+        with pytest.raises(PidnetError, match="takes 16x16 to 100x200"):
+            gpu.predict(street_scene((101, 50)))
+
+
+def test_results_are_right_once_no_more_may_be_pinned(build_engine, small_onnx, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_PINNED", 100_000)
+    with Segmenter(build_engine(small_onnx, "s.plan")) as gpu:
+        assert_as_on_the_cpu(
+            small_onnx, IMAGES, [result.mask for result in list(gpu.stream(IMAGES))]
+        )
+
+
+def test_faults_get_one_clear_error(build_engine, small_onnx):
+    plan = build_engine(small_onnx, "s.plan")
+    with pytest.raises(PidnetError, match="there is no GPU 99"):
+        Segmenter(plan, device="cuda:99")
+    with open_gpu(0).current(), pytest.raises(PidnetError, match="out of memory"):
+        Memory(open_gpu(0), 2**45)
+
+    card, foreign = read_plan_card(plan, sha256(plan.read_bytes())), plan.read_bytes()[:4]
+    write_plan(
+        Path("other.plan"), foreign, replace(card, plan=replace(card.plan, sha256=sha256(foreign)))
+    )
+    with pytest.raises(PidnetError, match=r"(?s)cannot run other.plan.*built by.*build-engine"):
+        Segmenter("other.plan")
+
+    damage(small_onnx, "inf.onnx", lambda bias: bias + np.inf, "head.scores.conv.bias")
+    with Segmenter(build_engine("inf.onnx", "inf.plan")) as gpu, pytest.raises(CheckError):
+        gpu.predict(IMAGES[0])
