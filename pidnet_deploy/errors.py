@@ -17,6 +17,10 @@ class CheckError(PidnetError):
     """A model ran, and its result was wrong. Commands exit 1."""
 
 
+class UnsupportedError(PidnetError):
+    """One backend cannot run this model here, though another may."""
+
+
 def choose(name: str, value: object, choices: Collection[str]) -> None:
     """Refuse an argument that is not one of its choices."""
     if value not in choices:

@@ -5,14 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from PIL import Image
 from torch.nn import functional
 
+from pidnet_deploy.kernels.cpu.target import Target, host
 from pidnet_deploy.models.network import normalise
 
 ROOT = Path(__file__).parent.parent
-CPU_BACKENDS = ["openvino", "onnxruntime"]
+CPU_BACKENDS = ["native"] * host().supported + ["openvino", "onnxruntime"]
+AVX2 = Target("haswell", "+avx,+avx2,+fma,+bmi2,+f16c")
+needs_native = pytest.mark.skipif(not host().supported, reason="needs AVX2")
 
 
 def command(name, *arguments):

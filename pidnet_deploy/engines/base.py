@@ -47,6 +47,7 @@ class Engine(ABC):
 
     backend: str
     precision: Precision  # of the arithmetic really done
+    pads_batches = True  # whether a fixed batch size must be filled
     depth = 2  # calls that `Segmenter.stream` keeps under way
 
     def __init__(self, card: Card, request: Request) -> None:
@@ -76,7 +77,7 @@ class Engine(ABC):
     def input_shape(self, images: Sequence[Pixels]) -> tuple[int, int, int]:
         """Return the batch size, height and width at which the network runs on `images`."""
         height, width = self.size or images[0].shape[:2]
-        batch = self.card.batch or len(images)
+        batch = (self.pads_batches and self.card.batch) or len(images)
         check_size(height, width, "the network's input", batch)
         return batch, height, width
 

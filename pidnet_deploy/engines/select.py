@@ -11,7 +11,7 @@ from pidnet_deploy.engines.base import Engine, Request
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import NoGpuError, count_gpus, open_gpu
 from pidnet_deploy.engines.plan import source_of
-from pidnet_deploy.errors import PidnetError, choose, install_hint, require
+from pidnet_deploy.errors import PidnetError, UnsupportedError, choose, install_hint, require
 from pidnet_deploy.kernels.workers import usable_cores
 from pidnet_deploy.limits import MAX_THREADS, checked_size
 
@@ -43,6 +43,7 @@ ROUTES = (  # fastest first
         "ort.OnnxRuntimeEngine",
     ),
     Route("torch", True, ("checkpoint",), ("fp32",), ("torch",), "export", "eager.TorchEngine"),
+    Route("native", False, _GRAPHS, ("fp32", "int8"), (), "cpu", "native.engine.NativeEngine"),
     Route("openvino", False, _GRAPHS, _ALL, ("openvino",), "cpu", "ov.OpenVinoEngine"),
     Route(
         "onnxruntime",
@@ -84,15 +85,23 @@ def open_engine(
             " INT8 is chosen at export, with --int8 --calib FOLDER"
         )
     gpu = 0 if device is None else parse_device(device)
-    route = _route(artefact, backend, None if device is None else gpu is not None, precision)
-    if route.on_gpu:
-        _check_gpu(artefact, gpu or 0)
-    for module in route.needs:
-        require(module, route.extra)
-
-    module, _, name = route.engine.partition(".")
-    request = Request(gpu if route.on_gpu else None, precision, threads or usable_cores(), size)
-    engine: Engine = getattr(import_module(f"{__package__}.{module}"), name)(artefact, request)
+    routes = _routes(artefact, backend, None if device is None else gpu is not None, precision)
+    for route in routes:
+        if route.on_gpu:
+            _check_gpu(artefact, gpu or 0)
+        for module in route.needs:
+            require(module, route.extra)
+        module, _, name = route.engine.rpartition(".")
+        request = Request(gpu if route.on_gpu else None, precision, threads or usable_cores(), size)
+        try:
+            engine: Engine = getattr(import_module(f"{__package__}.{module}"), name)(
+                artefact, request
+            )
+            break
+        except UnsupportedError as error:
+            if route is routes[-1]:
+                advice = "choose another backend" if backend else install_hint("cpu")
+                raise PidnetError(f"{error}; {advice}") from error
     problem = None
     if precision not in (None, engine.precision):
         problem = (
@@ -107,9 +116,10 @@ def open_engine(
     return engine
 
 
-def _route(
+def _routes(
     artefact: Artefact, backend: str | None, on_gpu: bool | None, precision: Precision | None
-) -> Route:
+) -> list[Route]:
+    """List the routes to try, best first."""
     routes = [route for route in ROUTES if artefact.kind in route.kinds]
     able = ", ".join(dict.fromkeys(route.backend for route in routes))
     routes = [route for route in routes if backend in (None, route.backend)]
@@ -127,11 +137,17 @@ def _route(
     if not routes:
         how = f" as {precision.upper()}" if precision else ""
         raise PidnetError(f"{who} run the {artefact.kind} {artefact.path}{where}{how}")
-    usable = next(filter(_usable, routes), None)
-    if usable is None and backend is None and on_gpu is None and artefact.kind != "plan":
-        raise PidnetError(f"no backend is installed for {artefact.path}: {install_hint('cpu')}")
-    # An unusable route is opened all the same, and says what it lacks.
-    return usable or min(routes, key=lambda route: route.on_gpu)
+    if artefact.precision == "int8" and _has_matrix_unit():
+        routes.sort(key=lambda route: route.backend == "native")
+    # With none usable, one is opened all the same, and says what it lacks.
+    return [*filter(_usable, routes)] or [min(routes, key=lambda route: route.on_gpu)]
+
+
+def _has_matrix_unit() -> bool:
+    """Intel's AMX has several times VNNI's INT8 rate, and only the stock runtimes use it."""
+    from pidnet_deploy.kernels.cpu.target import host
+
+    return host().has("amx-int8")
 
 
 def _usable(route: Route) -> bool:

@@ -1,0 +1,63 @@
+"""The engine around the compiled program."""
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pidnet_deploy.card import Size, logits_size
+from pidnet_deploy.engines.artefact import Artefact
+from pidnet_deploy.engines.base import Laps, Request
+from pidnet_deploy.engines.host import HostEngine
+from pidnet_deploy.engines.native.reading import read_graph
+from pidnet_deploy.engines.native.values import expect
+from pidnet_deploy.engines.native.workspace import Workspace
+from pidnet_deploy.kernels.cpu.compiler import compiler
+from pidnet_deploy.kernels.cpu.target import host
+from pidnet_deploy.kernels.reference import Logits
+
+_KEPT_SIZES = 4
+_KEPT_PIXELS = 2**23  # of the sizes that are kept beside the latest
+
+
+class NativeEngine(HostEngine):
+    """FP32 by Winograd's method, and INT8 by VNNI, on x86 processors."""
+
+    backend = "native"
+    pads_batches = False
+
+    def __init__(self, artefact: Artefact, request: Request) -> None:
+        model, card = artefact.network
+        target = host()
+        expect(target.supported, "on this processor, which lacks AVX2")
+        expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
+        self._program, self._logits = read_graph(model.graph, target)
+        fits = (self._logits.width, self._logits.tensor.stride) == (len(card.classes), 8)
+        expect(fits, "a graph whose logits are not as its card says")
+        super().__init__(card, request)
+        self.precision = "int8" if card.precision == "int8" else "fp32"
+        self._compiler = compiler(target)
+        steps = self._program.steps
+        self._functions = [self._compiler.kernel(s.kernel, len(s.operands)) for s in steps]
+        self._workspaces: dict[Size, Workspace] = {}  # the most recently used comes last
+        self._turn = threading.Lock()  # one call already uses every thread
+
+    def logits(self, batch: NDArray[np.uint8], laps: Laps) -> Logits:
+        size = batch.shape[1], batch.shape[2]
+        logits = np.empty((len(batch), *logits_size(size), self._logits.width), np.float32)
+        with self._turn:
+            workspace = self._workspace(size)
+            for image, out in zip(batch, logits, strict=True):
+                workspace.run(image, self._compiler, self.workers)
+                out[...] = workspace.read(self._logits)
+        return logits.transpose(0, 3, 1, 2)
+
+    def _workspace(self, size: Size) -> Workspace:
+        kept = self._workspaces
+        workspace = kept.pop(size, None)
+        while len(kept) >= _KEPT_SIZES or sum(h * w for h, w in kept) > _KEPT_PIXELS:
+            del kept[next(iter(kept))]
+        kept[size] = workspace or Workspace(
+            self._program, self._functions, size, self.workers.count
+        )
+        return kept[size]
