@@ -31,10 +31,34 @@ class Weights(Struct, frozen=True):
     sha256: str
     path: str | None = None  # None for named weights; the home folder is written as ~
 
+    @property
+    def random(self) -> bool:
+        """Say whether these are the untrained weights that serve for timing."""
+        return self.name == RANDOM and self.path is None
+
     def describe(self) -> str:
         """Name the weights, with a warning on random ones."""
-        untrained = self.name == RANDOM and self.path is None
-        return "RANDOM weights (for timing only)" if untrained else self.name
+        return "RANDOM weights (for timing only)" if self.random else self.name
+
+
+class Calibration(Struct, frozen=True):
+    """How an INT8 graph was made, and how it did on the images that were held out."""
+
+    images: int
+    held_out: int  # with none, the one image's mirror image stands in
+    agreement: float
+    miou_drop: float | None  # None without labels
+    float_layers: tuple[str, ...]
+
+    def describe(self) -> str:
+        """Return a few lines for people."""
+        others = f"{self.held_out} held out" if self.held_out else "its mirror image"
+        drop = "" if self.miou_drop is None else f", and mIoU changes by {-self.miou_drop:+.2f}"
+        kept = f"\nKept in FP32: {', '.join(self.float_layers)}." if self.float_layers else ""
+        return (
+            f"Calibrated on {self.images} image{'s' * (self.images != 1)}. On {others},"
+            f" {self.agreement:.2%} of pixels agree with FP32{drop}.{kept}"
+        )
 
 
 class Plan(Struct, frozen=True):
@@ -64,6 +88,7 @@ class Card(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     output: Output = "logits"  # what the graph computes beside the logits
     weights: Weights
+    calibration: Calibration | None = None
     plan: Plan | None = None
 
     def __post_init__(self) -> None:

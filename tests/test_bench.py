@@ -10,8 +10,8 @@ from pidnet_deploy import Segmenter, export_onnx, load_model, save_model
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import power_mode
-from pidnet_deploy.evaluation.metrics import GATES
 from pidnet_deploy.evaluation.parity import Parity
+from pidnet_deploy.metrics import GATES
 from pidnet_deploy.scene import street_scene
 from tests.support import CPU_BACKENDS, command, damage, python, refused, save
 

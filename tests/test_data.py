@@ -10,7 +10,7 @@ from pidnet_deploy import PidnetError
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, CITYSCAPES, default_classes, read_classes
 from pidnet_deploy.data.labels import VOID, LabelReader
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.metrics import Confusion
+from pidnet_deploy.metrics import Confusion
 from tests.support import save
 
 IMAGE = np.zeros((2, 2, 3), np.uint8)

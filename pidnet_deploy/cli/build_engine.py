@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("onnx", nargs="?", metavar="FILE.onnx", help="default: the only one in this folder")
-    add("--fp16", action="store_true", help="compute in FP16 (default: as the ONNX file does)")
+    shell.add_precision_options(parser, "as the ONNX file does")
     add("-o", dest="file", metavar="FILE", help="default: the ONNX file's name, with .plan")
     for flag, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
         add(
@@ -56,7 +56,8 @@ def _build(arguments: Namespace) -> int:
     done = build_engine(
         arguments.onnx or _only_onnx_file(),
         arguments.file,
-        precision="fp16" if arguments.fp16 else None,
+        precision=arguments.precision,
+        calib=arguments.calib,
         min_shape=arguments.min_shape,
         opt_shape=arguments.opt_shape,
         max_shape=arguments.max_shape,
@@ -70,6 +71,8 @@ def _build(arguments: Namespace) -> int:
     plan = details(done.card)
     print(f"Wrote {done.path} and {card_path(done.path).name}: {done.card.describe()}")
     print(f"Built by {plan.module} {plan.version} for {plan.target}.")
+    if arguments.calib and done.card.calibration:
+        print(done.card.calibration.describe())
     if plan.minimum != plan.maximum:
         least, usual, most = map(format_size, (plan.minimum, plan.usual, plan.maximum))
         print(f"It takes {least} to {most}, and is tuned for {usual}.")

@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="N|dynamic",
         help="default: 1",
     )
-    add("--fp16", action="store_true", help="compute in FP16 (default: FP32)")
+    shell.add_precision_options(parser, "FP32")
+    add("--tensorrt", action="store_true", help="write INT8 in TensorRT's form, as trtexec needs")
     add(
         "--output",
         type=str.lower,
@@ -53,13 +54,20 @@ def _export(arguments: Namespace) -> int:
         classes=arguments.classes,
         size=arguments.size,
         batch_size=arguments.batch_size,
-        precision="fp16" if arguments.fp16 else "fp32",
+        precision=arguments.precision or "fp32",
+        calib=arguments.calib,
+        tensorrt=arguments.tensorrt,
         output=arguments.output,
         progress=True,
     )
     file = shell.quote(done.path)
     print(f"Wrote {done.path}: {done.card.describe()}")
-    print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
-    print(f"Next: pidnet-build-engine {file} --fp16")
-    print(f"  or: pidnet-bench --engine {file}")
+    if done.card.calibration:
+        print(done.card.calibration.describe())
+        print(f"Next: pidnet-bench --engine {file} --data FOLDER")
+        print(f"  or: pidnet-build-engine {file}")
+    else:
+        print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
+        print(f"Next: pidnet-build-engine {file} --fp16")
+        print(f"  or: pidnet-bench --engine {file}")
     return 0

@@ -80,6 +80,22 @@ def add_model_options(parser: Parser) -> None:
     )
 
 
+def add_precision_options(parser: Parser, default: str) -> None:
+    """Add the options that choose a graph's precision."""
+    group = parser.add_mutually_exclusive_group()
+    for name, text in (("fp16", f"FP16 (default: {default})"), ("int8", "INT8, with --calib")):
+        group.add_argument(
+            f"--{name}",
+            dest="precision",
+            action="store_const",
+            const=name,
+            help=f"compute in {text}",
+        )
+    parser.add_argument(
+        "--calib", metavar="D", help="images like those that the model will see; no labels needed"
+    )
+
+
 def add_engine_options(parser: Parser) -> None:
     """Add the options of `Segmenter`."""
     parser.add_argument(

@@ -77,6 +77,15 @@ def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -
     return Dataset(root, name, tuple(samples))
 
 
+def open_calibration(calib: PathLike | None, precision: str | None) -> Dataset | None:
+    """Return the images that INT8 is calibrated on, and None for any other precision."""
+    if (precision == "int8") != (calib is not None):
+        raise PidnetError(
+            "--int8 and --calib FOLDER go together: INT8 is calibrated on your images"
+        )
+    return None if calib is None else open_dataset(calib, usual="train")
+
+
 def _missing(root: Path, split: str, found: dict[str | None, tuple[Path, Path | None]]) -> str:
     names = ", ".join(name for name in found if name)
     advice = f"choose with --split from {names}" if names else "leave --split out"

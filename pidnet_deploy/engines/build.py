@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from pidnet_deploy.card import Card, Plan
+from pidnet_deploy.data.layouts import open_calibration
 from pidnet_deploy.engines import trt
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import Gpu, NoGpuError, open_gpu
@@ -35,7 +36,8 @@ def build_engine(
     onnx: PathLike,
     path: PathLike | None = None,
     *,
-    precision: Literal["fp32", "fp16"] | None = None,
+    precision: Literal["fp32", "fp16", "int8"] | None = None,
+    calib: PathLike | None = None,
     min_shape: Given = None,
     opt_shape: Given = None,
     max_shape: Given = None,
@@ -52,6 +54,7 @@ def build_engine(
         onnx: A file from `export_onnx`.
         path: The file to write; by default the ONNX file's name with `.plan`.
         precision: By default the ONNX file's.
+        calib: To make INT8 from an FP32 file, a folder of images to calibrate on.
         min_shape: For a dynamic file, (height, width) or (batch, height, width).
         opt_shape: The shape that the plan is tuned for.
         max_shape: The largest shape, which sets the memory that the plan takes.
@@ -66,22 +69,31 @@ def build_engine(
     from pidnet_deploy.export.graph import cut_at_logits, parse_model
     from pidnet_deploy.export.half import to_fp16
     from pidnet_deploy.export.outputs import add_outputs
+    from pidnet_deploy.export.qdq import to_tensorrt_form
 
     source = Path(onnx)
     graph, card = parse_model(read_bytes(source), source)
     path = Path(path or source.with_suffix(".plan"))
     for output in (path, card_path(path)):
         check_output(output, source, timing_cache)
-    choose("precision", precision or "fp32", ("fp32", "fp16"))
+    choose("precision", precision or "fp32", ("fp32", "fp16", "int8"))
     if precision and card.precision not in (precision, "fp32"):
         raise PidnetError(
             f"{source} is {card.precision.upper()}; export in FP32 to build {precision.upper()}"
         )
+    if card.precision == "int8" and calib:
+        raise PidnetError(f"{source} is calibrated already; leave --calib out")
+    dataset = None if card.precision == "int8" else open_calibration(calib, precision)
     if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
         raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")
     profile = resolve_profile(card, min_shape, opt_shape, max_shape)
 
     library, gpu = _choose_builder(device, rtx or bool(sm))
+    if library.rtx and "int8" in (precision, card.precision):
+        raise PidnetError(
+            "TensorRT-RTX has no INT8 activations, so its plan would only look like INT8. Build"
+            " with TensorRT on the target GPU, or build --fp16 from an FP32 file"
+        )
     if library.rtx and timing_cache:
         raise PidnetError(
             "TensorRT-RTX times no kernels while building; leave the timing cache out"
@@ -93,6 +105,13 @@ def build_engine(
     cut_at_logits(graph)
     if (card.precision, precision) == ("fp32", "fp16"):
         to_fp16(graph)
+    elif dataset:
+        from pidnet_deploy.export.int8 import to_int8
+
+        graph, calibration = to_int8(graph, card, dataset, tensorrt=True, progress=progress)
+        card = replace(card, calibration=calibration)
+    elif card.precision == "int8":
+        to_tensorrt_form(graph.graph)
     card = replace(card, precision=precision or card.precision)
     add_outputs(graph, card, strips=False)
     timings = Path(timing_cache) if timing_cache else None

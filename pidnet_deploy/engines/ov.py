@@ -1,14 +1,18 @@
 """The `openvino` backend, on the CPU."""
 
+import io
+import os
 import threading
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pidnet_deploy import cache
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Laps, Request
 from pidnet_deploy.engines.host import HostEngine
 from pidnet_deploy.errors import PidnetError, require, summary
+from pidnet_deploy.kernels.cpu.target import host
 from pidnet_deploy.kernels.reference import Logits
 
 _HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
@@ -34,10 +38,23 @@ class OpenVinoEngine(HostEngine):
             "INFERENCE_NUM_THREADS": request.threads,
             "ENABLE_CPU_PINNING": False,  # the application's threads share these cores
         }
+        version, processor = core.get_versions("CPU")["CPU"].build_number, host()
+        key = (
+            artefact.source.weights.sha256,
+            settings,
+            version,
+            processor,
+            os.environ.get("ONEDNN_MAX_CPU_ISA"),
+        )
+        entry = cache.entry("openvino", *key, cache.code_stamp())
         try:
-            compiled = core.compile_model(
-                core.read_model(graph.SerializeToString()), "CPU", settings
-            )
+            if stored := cache.load(entry):
+                compiled = core.import_model(stored, "CPU", settings)
+            else:
+                model = core.read_model(graph.SerializeToString())
+                compiled = core.compile_model(model, "CPU", settings)
+                compiled.export_model(blob := io.BytesIO())
+                cache.save(entry, blob.getvalue())
         except RuntimeError as error:
             raise PidnetError(f"OpenVINO cannot load {artefact.path}: {summary(error)}") from error
         self.request = compiled.create_infer_request()

@@ -21,13 +21,13 @@ from pidnet_deploy.engines.base import PHASES, Laps
 from pidnet_deploy.errors import PidnetError, install_hint, require
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.metrics import GATES, Confusion, Gate
 from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.evaluation.results import Report, Side
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
 from pidnet_deploy.evaluation.timing import Latency, measure
 from pidnet_deploy.files import PathLike, check_output, printable, replacing
 from pidnet_deploy.images import Pixels
+from pidnet_deploy.metrics import GATES, Confusion, Gate
 from pidnet_deploy.models.named import find_original
 from pidnet_deploy.progress import bar
 from pidnet_deploy.segmenter import Segmenter

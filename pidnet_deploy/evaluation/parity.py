@@ -11,9 +11,9 @@ from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, canonical
 from pidnet_deploy.data.labels import LabelReader, Labels
 from pidnet_deploy.data.layouts import Dataset
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.evaluation.metrics import Confusion
 from pidnet_deploy.files import read_bytes, sha256
 from pidnet_deploy.images import Mask, Pixels, to_pixels
+from pidnet_deploy.metrics import Confusion
 from pidnet_deploy.scene import street_scene
 
 _DRAWN_SCENES = 4

@@ -5,8 +5,8 @@ from msgspec import Struct
 from pidnet_deploy.card import Card, Precision, Size
 from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.machine import Machine
-from pidnet_deploy.evaluation.metrics import Gate
 from pidnet_deploy.evaluation.timing import Latency
+from pidnet_deploy.metrics import Gate
 
 
 class Side(Struct, kw_only=True):

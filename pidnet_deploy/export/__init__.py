@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from msgspec.structs import replace
 
 from pidnet_deploy.card import DEFAULT_SIZE, Card, Output, Size
+from pidnet_deploy.data.layouts import open_calibration
 from pidnet_deploy.errors import PidnetError, choose, require
 from pidnet_deploy.files import PathLike, check_output, write_bytes
 from pidnet_deploy.limits import checked_size
@@ -29,7 +30,7 @@ class Exported:
 
     path: Path
     card: Card
-    error: float  # of the logits against PyTorch's: root mean square, relative
+    error: float  # of the logits against PyTorch's: root mean square, relative; before INT8
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -43,7 +44,9 @@ def export_onnx(
     classes: PathLike | None = None,
     size: Size | Literal["dynamic"] | None = None,
     batch_size: int | Literal["dynamic"] = 1,
-    precision: Literal["fp32", "fp16"] = "fp32",
+    precision: Literal["fp32", "fp16", "int8"] = "fp32",
+    calib: PathLike | None = None,
+    tensorrt: bool = False,
     output: Output = "mask",
     progress: bool = False,
 ) -> Exported:
@@ -57,18 +60,24 @@ def export_onnx(
         size: (height, width); by default the weights' own, or 1024x2048.
         batch_size: The number of images in one call.
         precision: The arithmetic inside the graph. Its input and outputs do not change.
+        calib: For INT8, a folder of images like those that the model will see.
+        tensorrt: Write INT8 in TensorRT's form, for builders other than `build_engine`.
         output: What the graph computes beside the logits.
         progress: Show bars on stderr.
     """
-    choose("precision", precision, ("fp32", "fp16"))
+    choose("precision", precision, ("fp32", "fp16", "int8"))
     choose("output", output, get_args(Output))
     if size is not None and size != "dynamic":
         size = checked_size(size)
     if batch_size != "dynamic" and type(batch_size) is not int:
         raise PidnetError(f'batch_size must be a number or "dynamic", not {batch_size!r}')
+    if tensorrt and precision != "int8":
+        raise PidnetError("only INT8 has a form of its own for TensorRT")
+    dataset = open_calibration(calib, precision)
     require("torch", "export")
     simplifier = require("onnxsim", "export")
     from pidnet_deploy.export import convert, half, outputs
+    from pidnet_deploy.export.graph import cut_at_logits
 
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)
@@ -78,7 +87,7 @@ def export_onnx(
         model.card,
         size=None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE,
         batch=None if batch_size == "dynamic" else batch_size,
-        precision=precision,
+        precision="fp32" if dataset else precision,
         output=output,
     )
     values = (card.batch or 1) * len(card.classes) * math.prod(card.size or ())
@@ -94,6 +103,14 @@ def export_onnx(
     outputs.add_outputs(graph, card)
     data = graph.SerializeToString()
     error = convert.check_against(model, data, card)
+    if dataset:
+        from pidnet_deploy.export.int8 import to_int8
+
+        cut_at_logits(graph)
+        graph, calibration = to_int8(graph, card, dataset, tensorrt=tensorrt, progress=progress)
+        card = replace(card, precision="int8", calibration=calibration)
+        outputs.add_outputs(graph, card, strips=not tensorrt)
+        data = graph.SerializeToString()
     write_bytes(path, data)
     return Exported(path, card, error)
 

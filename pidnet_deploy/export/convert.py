@@ -12,7 +12,7 @@ from pidnet_deploy.card import Card
 from pidnet_deploy.errors import CheckError
 from pidnet_deploy.export.builder import Builder
 from pidnet_deploy.export.graph import IMAGE, IR_VERSION, LOGITS, OPSET, declare, rename
-from pidnet_deploy.export.session import run_graph
+from pidnet_deploy.export.session import open_session
 from pidnet_deploy.export.translate import translate
 from pidnet_deploy.kernels import reference
 from pidnet_deploy.models.fusion import fold_input_scale, fuse
@@ -38,9 +38,11 @@ def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
     )
     builder = Builder(result.graph)
     x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
+    # While the channels are still last, so that runtimes fold the transpose into the first conv.
+    # A whole row of means lets them subtract in long runs.
+    means = np.tile(255 * np.array(card.mean), (card.size[1] if card.size else 1, 1))
+    x = builder.op("Sub", "input.centred", x, builder.constant("input.mean", means))
     x = builder.op("Transpose", "input.planes", x, perm=[0, 3, 1, 2])
-    mean = builder.constant("input.mean", 255 * np.reshape(card.mean, (1, 3, 1, 1)))
-    x = builder.op("Sub", "input.centred", x, mean)
     rename(result.graph, translate(fused, builder, x), LOGITS)
     declare(result, replace(card, output="logits", precision="fp32"))
     return result
@@ -48,14 +50,14 @@ def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
 
 def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
     """Run a graph beside the unfused model, and return the relative error of its logits."""
-    worst = 0.0
+    worst, run = 0.0, open_session(graph)
     for size in [card.size] if card.size else _DYNAMIC_SIZES:
         batch = card.batch or 2
         scenes = np.stack([street_scene(size, seed) for seed in range(min(batch, 2))])
         with torch.inference_mode():
             expected = model(normalise(torch.from_numpy(scenes), card)).numpy()
         order = np.arange(batch) % 2
-        outputs = run_graph(graph, scenes[order])
+        outputs = run(scenes[order])
         error = _relative_error(outputs[LOGITS], expected[order])
         if not error <= _TOLERANCE[card.precision]:
             raise CheckError(

@@ -1,9 +1,14 @@
 """Reading, checking and cutting ONNX graphs. Nothing here needs torch."""
 
+import copy
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from pidnet_deploy.card import METADATA_KEY, Card, logits_size, stored_card
 from pidnet_deploy.errors import PidnetError, summary
@@ -67,22 +72,56 @@ def declare(model: onnx.ModelProto, card: Card) -> None:
 
 def cut_at_logits(model: onnx.ModelProto) -> None:
     """Remove the other outputs, and all that only they need."""
-    graph = model.graph
-    needed = {LOGITS}
+    _keep(model.graph.output, {LOGITS})
+    prune(model.graph)
+
+
+def prune(graph: onnx.GraphProto) -> None:
+    """Remove all that no output needs, and the shape notes that a rewrite may have outdated."""
+    needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
         else:
             needed.update(graph.node[index].input)
-    for field, kept in ((graph.output, {LOGITS}), (graph.initializer, needed)):
-        for index in reversed(range(len(field))):
-            if field[index].name not in kept:
-                del field[index]
+    _keep(graph.initializer, needed)
     del graph.value_info[:]
+
+
+def _keep(field: Any, names: set[str]) -> None:
+    for index in reversed(range(len(field))):
+        if field[index].name not in names:
+            del field[index]
+
+
+def sort(graph: onnx.GraphProto) -> None:
+    """Put every node after those that it reads."""
+    maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    reads = {n: [maker[x] for x in node.input if x in maker] for n, node in enumerate(graph.node)}
+    nodes = [copy.deepcopy(graph.node[n]) for n in TopologicalSorter(reads).static_order()]
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+class Links:
+    """Who makes and who uses each value, at the time of asking."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.maker = {name: node for node in graph.node for name in node.output}
+        self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in node.input if node.op_type != "Shape" else ():
+                self.users[name].append(node)
+
+    def constant(self, name: str) -> NDArray[Any]:
+        """Return an initializer's values."""
+        return onnx.numpy_helper.to_array(self.constants[name])
 
 
 def rename(graph: onnx.GraphProto, old: str, new: str) -> None:
     """Rename a tensor that a node computes."""
     for node in graph.node:
         for names in (node.input, node.output):
-            names[:] = [new if name == old else name for name in names]
+            if old in names:
+                names[:] = [new if name == old else name for name in names]

@@ -5,7 +5,7 @@ import onnx
 
 from pidnet_deploy.card import Card, Size, logits_size
 from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, LOGITS, declare
+from pidnet_deploy.export.graph import IMAGE, LOGITS, Links, declare
 from pidnet_deploy.kernels.reference import taps
 
 _STRIP_ROWS = 64
@@ -33,9 +33,10 @@ def _upsample(builder: Builder, card: Card, size: Size | None) -> str:
         sizes = builder.integers("output.sizes", card.batch, len(card.classes), *size)
     elif size:
         sizes = builder.with_size("output", LOGITS, builder.integers("output.size", *size))
-    else:  # TensorRT lets nothing but a Cast read uint8, not even Shape
-        cast = next(node.output[0] for node in builder.graph.node if IMAGE in node.input)
-        image_size = builder.op("Shape", "output.size", cast, start=1, end=3)
+    else:
+        # TensorRT lets nothing but a Cast read uint8, not even Shape.
+        casts = (n.output[0] for n in Links(builder.graph).users[IMAGE] if n.op_type == "Cast")
+        image_size = builder.op("Shape", "output.size", next(casts, IMAGE), start=1, end=3)
         sizes = builder.with_size("output", LOGITS, image_size)
     return builder.resize("output.up", LOGITS, sizes, align_corners=True)
 

@@ -1,5 +1,6 @@
-"""One run of a whole graph on a stock runtime, for checks."""
+"""A whole graph on a stock runtime, for checks."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,8 +11,8 @@ from pidnet_deploy.errors import require
 from pidnet_deploy.export.graph import IMAGE
 
 
-def run_graph(graph: bytes, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-    """Return every output by name.
+def open_session(graph: bytes) -> Callable[[NDArray[np.uint8]], dict[str, NDArray[Any]]]:
+    """Return a function from a batch of images to every output by name.
 
     The `export` extra cannot ask for ONNX Runtime, whose CPU and GPU builds overwrite each other.
     It brings OpenVINO, which serves where neither is installed.
@@ -22,9 +23,9 @@ def run_graph(graph: bytes, images: NDArray[np.uint8]) -> dict[str, NDArray[Any]
         options.log_severity_level = 3
         session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, {IMAGE: images}), strict=True))
+        return lambda images: dict(zip(names, session.run(names, {IMAGE: images}), strict=True))
     core = require("openvino", "export").Core()
     compiled = core.compile_model(
         core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
-    return {name: value for port, value in compiled(images).items() for name in port.names}
+    return lambda images: {n: value for port, value in compiled(images).items() for n in port.names}
