@@ -1,0 +1,1 @@
+"""Comparisons with peers. docs/benchmarks.md gives the method and the results."""

@@ -1,0 +1,134 @@
+"""Writes benchmarks/results/cpu.json into the tables and the chart of docs/benchmarks.md."""
+
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pidnet_deploy.card import format_size
+from pidnet_deploy.evaluation.machine import Machine
+from pidnet_deploy.files import write_bytes
+
+RESULTS = Path(__file__).parent / "results" / "cpu.json"
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+HEADLINE = "s-1024x2048"
+RATIOS = (  # the peer, its precision if it has several, and ours
+    ("ONNX Runtime, stock", "fp32", "fp32"),
+    ("torch.compile", "fp32", "fp32"),
+    ("OpenVINO, tuned", "fp32", "fp32"),
+    ("OpenVINO, tuned, defaults", None, "bf16"),
+    ("PyTorch, stock", "fp32", "int8"),
+    ("OpenVINO, tuned, defaults", None, "int8"),
+    ("OpenVINO, tuned, NNCF", "int8", "int8"),
+)
+Row = dict[str, Any]
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def title(row: Row) -> str:
+    return (
+        f"{row['variant'].upper()} {format_size(row['size'])}" + " (random weights)" * row["random"]
+    )
+
+
+def label(entry: Row) -> str:
+    backend = f" ({entry['backend']})" if entry["backend"] else ""
+    return f"{entry['name']}{backend}, {entry['precision'].upper()}"
+
+
+def find(row: Row, name: str, precision: str | None) -> Row | None:
+    matches = (
+        e for e in row["entries"] if e["name"] == name and precision in (None, e["precision"])
+    )
+    return next(matches, None)
+
+
+def ratios(rows: dict[str, Row]) -> str:
+    lines = []
+    for peer, theirs, ours in RATIOS:
+        pairs = [(find(row, peer, theirs), find(row, "ours", ours)) for row in rows.values()]
+        cells = [
+            f"{a['latency_ms']['p50'] / b['latency_ms']['p50']:.2f}x" if a and b else "-"
+            for a, b in pairs
+        ]
+        if named := next((a for a, b in pairs if a and b), None):
+            lines.append([f"Ours {ours.upper()} against {label(named)}", *cells])
+    return table(["Speed-up, of medians", *map(title, rows.values())], lines)
+
+
+def details(row: Row) -> str:
+    scored = row["entries"][0]["miou"] is not None
+    lines = [
+        [
+            label(entry),
+            f"{entry['latency_ms']['p50']:.1f}",
+            f"{entry['latency_ms']['best']:.1f}",
+            f"{entry['fps']:.1f}",
+            f"{entry['memory']['host_mib']:.0f}",
+            f"{entry['memory']['first_mask_s']:.1f}",
+            f"{100 * entry['agreement']:.3f}",
+            *([f"{entry['miou']:.2f}"] if scored else []),
+        ]
+        for entry in row["entries"]
+    ]
+    header = [
+        "Pipeline",
+        "Median, ms",
+        "Best, ms",
+        "Frames/s",
+        "Peak MiB",
+        "First mask, s",
+        "Agree, %",
+    ]
+    return f"### {title(row)}\n\n{table(header + ['mIoU'] * scored, lines)}"
+
+
+def chart(row: Row, machine: Machine) -> bytes:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    entries = sorted(row["entries"], key=lambda entry: entry["latency_ms"]["p50"], reverse=True)
+    figure = Figure((8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    times = [entry["latency_ms"]["p50"] for entry in entries]
+    colours = ["#1f6fb2" if entry["name"] == "ours" else "#b5b5b5" for entry in entries]
+    bars = axes.barh([label(entry) for entry in entries], times, color=colours)
+    notes = [
+        f"{ms:.0f} ms, {e['agreement']:.2%} agree" for ms, e in zip(times, entries, strict=True)
+    ]
+    axes.bar_label(bars, notes, padding=4, fontsize=9)
+    axes.set(xlim=(0, 1.4 * max(times)), xticks=[])
+    axes.set_title(f"PIDNet-{title(row)}, image to mask ({machine.hardware()})", fontsize=10)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return file.getvalue()
+
+
+def sections(results: Row) -> dict[str, str]:
+    machine, rows = Machine(**results["machine"]), results["rows"]
+    tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
+    return {
+        "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
+        "details": "\n\n".join(map(details, rows.values())),
+        "tools": table(["Command", "Seconds"], tools),
+    }
+
+
+def main() -> None:
+    results, page = json.loads(RESULTS.read_text()), PAGE.read_text()
+    for name, text in sections(results).items():
+        marked = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+        page = re.sub(marked, lambda _, text=text: f"{text}\n", page, count=1)
+    write_bytes(PAGE, page.encode())
+    picture = chart(results["rows"][HEADLINE], Machine(**results["machine"]))
+    write_bytes(PAGE.with_name("cpu.svg"), picture)
+
+
+if __name__ == "__main__":
+    main()
