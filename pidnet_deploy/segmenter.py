@@ -30,7 +30,7 @@ class Segmenter:
         size: For a checkpoint or a dynamic file, a (height, width) to resize images to.
         variant: Chooses among named weights.
         classes: A file that names the classes, or the name of a built-in list.
-        progress: Show a bar on stderr during a download.
+        progress: Show a bar on stderr while weights download or GPU kernels compile.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Segmenter:
         progress: bool = False,
     ) -> None:
         artefact = Artefact(locate(model, variant, progress=progress))
-        engine = open_engine(artefact, backend, device, precision, threads, size)
+        engine = open_engine(artefact, backend, device, precision, threads, size, progress)
         self._open: Engine | None = engine
         self.kind, self.path = artefact.kind, artefact.path
         self.card: Card = rename_classes(engine.card, classes)

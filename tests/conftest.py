@@ -23,6 +23,10 @@ def has_gpu():
         return False
 
 
+if not has_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")

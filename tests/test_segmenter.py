@@ -156,6 +156,7 @@ def test_a_closed_segmenter_says_so(small_onnx):
         ({"threads": 0}, "threads"),
         ({"size": (8, 8)}, "fixed at 64x96"),
         pytest.param({"device": "cuda"}, "no NVIDIA GPU", marks=pytest.mark.no_gpu),
+        pytest.param({"backend": "cuda"}, "no NVIDIA driver", marks=pytest.mark.no_gpu),
     ],
 )
 def test_a_request_that_cannot_be_met_is_an_error(small_onnx, options, cause):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec.structs import replace
 
 from pidnet_deploy import cache
-from pidnet_deploy.card import Card
+from pidnet_deploy.card import Card, Precision
 from pidnet_deploy.engines.plan import read_plan_card
 from pidnet_deploy.errors import require
 from pidnet_deploy.models import build_model
@@ -67,7 +67,7 @@ class Artefact:
         return graph, card
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         """Return the file's precision. A checkpoint counts as FP32 however it is stored."""
         if self.kind == "checkpoint":
             return "fp32"

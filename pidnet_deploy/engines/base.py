@@ -40,6 +40,7 @@ class Request:
     precision: Precision | None
     threads: int
     size: Size | None
+    progress: bool
 
 
 class Engine(ABC):

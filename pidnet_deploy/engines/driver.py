@@ -13,6 +13,8 @@ from typing import Any
 
 from pidnet_deploy.errors import PidnetError, require, summary
 
+OUT_OF_MEMORY = "the GPU is out of memory; use a smaller size or batch, or free some"
+
 
 class NoGpuError(PidnetError):
     """This machine has no usable NVIDIA GPU."""
@@ -28,7 +30,7 @@ def call(name: str, *args: Any) -> Any:
     """Call the driver, raise on failure, and return the call's one result or a list of them."""
     status, *results = getattr(api(), name)(*args)
     if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise PidnetError("the GPU is out of memory; use a smaller size or batch, or free some")
+        raise PidnetError(OUT_OF_MEMORY)
     if status != api().CUresult.CUDA_SUCCESS:
         raise PidnetError(f"{name} failed: {status.name}")
     return results[0] if len(results) == 1 else results

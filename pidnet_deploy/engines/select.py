@@ -31,30 +31,17 @@ class Route:
 
 _GRAPHS: tuple[Kind, ...] = ("ONNX file", "checkpoint")
 _ALL: tuple[Precision, ...] = get_args(Precision)
+_FLOATS: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
+_ORT, _TORCH = "ort.OnnxRuntimeEngine", "eager.TorchEngine"
 ROUTES = (  # fastest first
     Route("tensorrt", True, ("plan",), _ALL, (), "tensorrt", "runner.TensorRtEngine"),
-    Route(
-        "onnxruntime",
-        True,
-        _GRAPHS,
-        ("fp32", "fp16"),
-        ("onnxruntime",),
-        "gpu",
-        "ort.OnnxRuntimeEngine",
-    ),
-    Route("torch", True, ("checkpoint",), ("fp32",), ("torch",), "export", "eager.TorchEngine"),
+    Route("cuda", True, _GRAPHS, _FLOATS, ("torch", "triton"), "cuda", "cuda.engine.CudaEngine"),
+    Route("onnxruntime", True, _GRAPHS, ("fp32", "fp16"), ("onnxruntime",), "gpu", _ORT),
+    Route("torch", True, ("checkpoint",), ("fp32",), ("torch",), "export", _TORCH),
     Route("native", False, _GRAPHS, ("fp32", "int8"), (), "cpu", "native.engine.NativeEngine"),
     Route("openvino", False, _GRAPHS, _ALL, ("openvino",), "cpu", "ov.OpenVinoEngine"),
-    Route(
-        "onnxruntime",
-        False,
-        _GRAPHS,
-        ("fp32", "int8"),
-        ("onnxruntime",),
-        "cpu",
-        "ort.OnnxRuntimeEngine",
-    ),
-    Route("torch", False, ("checkpoint",), ("fp32",), ("torch",), "export", "eager.TorchEngine"),
+    Route("onnxruntime", False, _GRAPHS, ("fp32", "int8"), ("onnxruntime",), "cpu", _ORT),
+    Route("torch", False, ("checkpoint",), ("fp32",), ("torch",), "export", _TORCH),
 )
 BACKENDS = tuple(dict.fromkeys(route.backend for route in ROUTES))
 
@@ -70,6 +57,7 @@ def open_engine(
     precision: Precision | None = None,
     threads: int | None = None,
     size: Size | None = None,
+    progress: bool = False,
 ) -> Engine:
     """Open the fastest engine that meets the request, or say why there is none."""
     choose("backend", backend or BACKENDS[0], BACKENDS)
@@ -86,13 +74,16 @@ def open_engine(
         )
     gpu = 0 if device is None else parse_device(device)
     routes = _routes(artefact, backend, None if device is None else gpu is not None, precision)
+    wanted = precision or (None if backend else stored)  # a named backend has its own default
     for route in routes:
         if route.on_gpu:
             _check_gpu(artefact, gpu or 0)
         for module in route.needs:
             require(module, route.extra)
         module, _, name = route.engine.rpartition(".")
-        request = Request(gpu if route.on_gpu else None, precision, threads or usable_cores(), size)
+        request = Request(
+            gpu if route.on_gpu else None, wanted, threads or usable_cores(), size, progress
+        )
         try:
             engine: Engine = getattr(import_module(f"{__package__}.{module}"), name)(
                 artefact, request
@@ -101,7 +92,7 @@ def open_engine(
         except UnsupportedError as error:
             if route is routes[-1]:
                 advice = "choose another backend" if backend else install_hint("cpu")
-                raise PidnetError(f"{error}; {advice}") from error
+                raise PidnetError(f"{route.backend}: {error}; {advice}") from error
     problem = None
     if precision not in (None, engine.precision):
         problem = (

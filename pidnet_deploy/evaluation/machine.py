@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +12,7 @@ from msgspec import Struct
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import call, open_gpu
 from pidnet_deploy.kernels.workers import usable_cores
+from pidnet_deploy.version import VERSION
 
 _LIBRARIES = (
     "tensorrt",
@@ -48,7 +48,7 @@ class Machine(Struct, frozen=True):
 
 def this_machine(device: str = "cpu") -> Machine:
     """Describe this machine, with the libraries that have been loaded."""
-    versions = {"pidnet-deploy": version("pidnet-deploy"), "python": platform.python_version()}
+    versions = {"pidnet-deploy": VERSION, "python": platform.python_version()}
     for name in filter(sys.modules.get, _LIBRARIES):
         versions[name] = str(sys.modules[name].__version__).partition("-")[0]
     gpu = None

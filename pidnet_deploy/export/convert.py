@@ -1,7 +1,5 @@
 """A PyTorch model to an ONNX graph, and the check that the two agree."""
 
-from importlib.metadata import version
-
 import numpy as np
 import onnx
 import torch
@@ -18,6 +16,7 @@ from pidnet_deploy.kernels import reference
 from pidnet_deploy.models.fusion import fold_input_scale, fuse
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.scene import street_scene
+from pidnet_deploy.version import VERSION
 
 # The root-mean-square error of the logits, as a share of their own. Rounding leaves about 1e-6 in
 # FP32 and 1e-3 in FP16, and up to fifty times that with untrained weights.
@@ -34,7 +33,7 @@ def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
         ir_version=IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         producer_name="pidnet-deploy",
-        producer_version=version("pidnet-deploy"),
+        producer_version=VERSION,
     )
     builder = Builder(result.graph)
     x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)

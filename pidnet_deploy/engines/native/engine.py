@@ -1,6 +1,7 @@
 """The engine around the compiled program."""
 
 import threading
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,10 @@ from pidnet_deploy.card import Size, logits_size
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Laps, Request
 from pidnet_deploy.engines.host import HostEngine
-from pidnet_deploy.engines.native.reading import read_graph
-from pidnet_deploy.engines.native.values import expect
+from pidnet_deploy.engines.lowering.program import Program
+from pidnet_deploy.engines.lowering.reading import read_graph
+from pidnet_deploy.engines.lowering.values import expect
+from pidnet_deploy.engines.native.steps import CpuAssembly, Step
 from pidnet_deploy.engines.native.workspace import Workspace
 from pidnet_deploy.kernels.cpu.compiler import compiler
 from pidnet_deploy.kernels.cpu.target import host
@@ -31,9 +34,8 @@ class NativeEngine(HostEngine):
         target = host()
         expect(target.supported, "on this processor, which lacks AVX2")
         expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
-        self._program, self._logits = read_graph(model.graph, target)
-        fits = (self._logits.width, self._logits.tensor.stride) == (len(card.classes), 8)
-        expect(fits, "a graph whose logits are not as its card says")
+        self._program: Program[Step] = Program(target.lanes, partial(CpuAssembly, target=target))
+        self._logits = read_graph(model.graph, self._program, len(card.classes))
         super().__init__(card, request)
         self.precision = "int8" if card.precision == "int8" else "fp32"
         self._compiler = compiler(target)

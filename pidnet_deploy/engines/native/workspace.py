@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.card import Size
-from pidnet_deploy.engines.native.steps import Program, aligned
-from pidnet_deploy.engines.native.values import Tensor, View
+from pidnet_deploy.engines.lowering.program import Program
+from pidnet_deploy.engines.lowering.values import Tensor, View
+from pidnet_deploy.engines.native.steps import Step, aligned
 from pidnet_deploy.images import Pixels
 from pidnet_deploy.kernels.cpu.compiler import Compiler
 from pidnet_deploy.kernels.cpu.frame import Tasks, ceil_div
@@ -22,7 +23,7 @@ class Workspace:
     """Runs one image at a time, and allocates nothing while it does."""
 
     def __init__(
-        self, program: Program, functions: Sequence[int], size: Size, threads: int
+        self, program: Program[Step], functions: Sequence[int], size: Size, threads: int
     ) -> None:
         self.size, self._threads = size, threads
         self._maps = self._allocate(program)
@@ -64,7 +65,7 @@ class Workspace:
         return self._maps[view.tensor].view(np.float32)[..., view.start : view.start + view.width]
 
     def _size_of(self, tensor: Tensor) -> Size:
-        return ceil_div(self.size[0], tensor.stride), ceil_div(self.size[1], tensor.stride)
+        return tensor.shape((1, *self.size))[1:3]
 
     def _words(self, operand: View | NDArray[np.generic]) -> tuple[int, int, int, int]:
         if not isinstance(operand, View):
@@ -75,7 +76,7 @@ class Workspace:
         address = pixels.ctypes.data + operand.start * operand.tensor.item
         return address, pixels.strides[0], *self._size_of(operand.tensor)
 
-    def _allocate(self, program: Program) -> dict[Tensor, NDArray[np.uint8]]:
+    def _allocate(self, program: Program[Step]) -> dict[Tensor, NDArray[np.uint8]]:
         """Give each tensor a buffer. Only tensors of one form share, so borders are set once."""
         tensors = [[o.tensor for o in s.operands if isinstance(o, View)] for s in program.steps]
         last_use = {tensor: index for index, used in enumerate(tensors) for tensor in used}

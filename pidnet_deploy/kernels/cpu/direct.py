@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from pidnet_deploy.card import Size
 from pidnet_deploy.kernels.cpu.code import Number, Value
-from pidnet_deploy.kernels.cpu.frame import Access, Frame, Kernel, Tasks, ceil_div, channel_groups
+from pidnet_deploy.kernels.cpu.frame import Frame, Kernel, Tasks, ceil_div, channel_groups
+from pidnet_deploy.kernels.cpu.pointwise import Pixel, store
 from pidnet_deploy.kernels.cpu.product import Product, Tile
-from pidnet_deploy.kernels.cpu.terms import Output, Pixel, store
+from pidnet_deploy.kernels.terms import Access, Output
 
 
 @dataclass(frozen=True)

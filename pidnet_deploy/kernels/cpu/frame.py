@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pidnet_deploy.card import Size
 from pidnet_deploy.kernels.cpu.code import INT, POINTER, Code, Value
+from pidnet_deploy.kernels.terms import Access
 
 PARAMETERS = (POINTER, INT, POINTER)  # the table, the task's number and the thread's scratch memory
 
@@ -16,14 +17,6 @@ class Tasks(NamedTuple):
     span: int  # rows or tiles in each
     groups: int = 1  # divisions of the output's channels
     scratch: int = 0  # bytes for each thread
-
-
-class Access(NamedTuple):
-    """What a kernel knows of a tensor when it is compiled."""
-
-    slot: int
-    pitch: int  # bytes from one pixel to the next
-    item: int  # bytes in one channel: 4 for FP32, or 1
 
 
 class Operand(NamedTuple):

@@ -11,7 +11,8 @@ from llvmlite import ir
 from pidnet_deploy.card import Size
 from pidnet_deploy.kernels.cpu.code import BYTE, FLOAT, INT32, Code, Number, Value
 from pidnet_deploy.kernels.cpu.direct import Direct
-from pidnet_deploy.kernels.cpu.frame import Access, Frame, Kernel, Tasks, ceil_div
+from pidnet_deploy.kernels.cpu.frame import Frame, Kernel, Tasks, ceil_div
+from pidnet_deploy.kernels.terms import Access
 
 _SLACK = 64  # pixels after a row, for its border and for tiles that overhang
 

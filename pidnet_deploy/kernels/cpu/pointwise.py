@@ -2,47 +2,18 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 from pidnet_deploy.card import Size
 from pidnet_deploy.kernels.cpu.code import BYTE, FLOAT, INT, INT32, Value, Variable
-from pidnet_deploy.kernels.cpu.frame import Access, Frame, Kernel, Tasks, ceil_div
+from pidnet_deploy.kernels.cpu.frame import Frame, Kernel, Tasks, ceil_div
+from pidnet_deploy.kernels.terms import Access, Output, Term
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
 _BINARY = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _UNROLLED = 8
-
-
-class Term(NamedTuple):
-    """An expression, for a vector of channels at one pixel.
-
-    Operators: add, sub, mul, relu, sigmoid, and sum (over `span` channels).
-    Leaves: conv (the sums of the conv that this follows), scalar, channels (a constant for each),
-    load, up (bilinear, to the output's size), and pool (`span` wide, with half of that as its
-    padding and its stride; 0 is the whole map).
-    """
-
-    op: str
-    args: tuple["Term", ...] = ()
-    source: Access = Access(0, 0, 0)
-    span: int = 0
-
-    @property
-    def uniform(self) -> bool:
-        """Say whether every channel has the same value."""
-        return self.op in ("scalar", "sum") or (
-            bool(self.args) and all(a.uniform for a in self.args)
-        )
-
-    def leaves(self) -> Iterator["Term"]:
-        """Yield the terms that read something."""
-        if not self.args:
-            yield self
-        for argument in self.args:
-            yield from argument.leaves()
 
 
 class Pixel:
@@ -144,13 +115,6 @@ def store(address: Value, item: int, value: Value) -> None:
         rounded = (value + _ROUNDER).at_least(_ROUNDER).at_most(_ROUNDER + 255)
         value = rounded.cast("bitcast", INT32).cast("trunc", BYTE)
     address.store(value)
-
-
-class Output(NamedTuple):
-    """A range of channels, and what goes into it."""
-
-    target: Access
-    term: Term
 
 
 @dataclass(frozen=True)

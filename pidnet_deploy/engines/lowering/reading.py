@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from pidnet_deploy.engines.native.steps import Program
-from pidnet_deploy.engines.native.values import (
+from pidnet_deploy.engines.lowering.program import Program
+from pidnet_deploy.engines.lowering.values import (
     WHOLE_IMAGE,
     Bytes,
     Constant,
@@ -24,15 +24,14 @@ from pidnet_deploy.engines.native.values import (
     load,
 )
 from pidnet_deploy.export.graph import IMAGE, LOGITS
-from pidnet_deploy.kernels.cpu.target import Target
 
 Parts = list[Expression]  # side by side along the channels
 _SIZES = object()  # a shape, which is implied here by the strides
 
 
-def read_graph(graph: onnx.GraphProto, target: Target) -> tuple[Program, View]:
-    """Return the program, and where it leaves the logits."""
-    reader = _Reader(Program(target))
+def read_graph(graph: onnx.GraphProto, program: Program[Any], classes: int) -> View:
+    """Fill a program, and return where it leaves the logits."""
+    reader = _Reader(program)
     values: dict[str, Any] = {t.name: Constant(numpy_helper.to_array(t)) for t in graph.initializer}
     values |= {IMAGE: [Expression("image", 3, 1, values=np.zeros(3, np.float32))], "": None}
     uses = Counter(name for node in graph.node if node.op_type != "Shape" for name in node.input)
@@ -52,15 +51,17 @@ def read_graph(graph: onnx.GraphProto, target: Target) -> tuple[Program, View]:
         for name, value in zip(node.output, results, strict=True):
             shared = uses[name] > 1 and isinstance(value, list)
             if shared and any(part.pending_conv() for part in value):
-                value = [load(reader.program.store(value))]
+                value = [load(program.store(value))]
             values[name] = value
-    return reader.program, reader.program.store(values[LOGITS], floats=True)
+    logits = program.store(values[LOGITS], floats=True)
+    expect((logits.width, logits.tensor.stride) == (classes, 8), "logits unlike the card's")
+    return logits
 
 
 class _Reader:
     """One method for each operator. Their keywords are the attributes that are understood."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program[Any]) -> None:
         self.program = program
 
     def on_cast(self, x: Parts, *, to: int, saturate: int = 1) -> Parts:

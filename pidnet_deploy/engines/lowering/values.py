@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pidnet_deploy.card import Shape
 from pidnet_deploy.errors import UnsupportedError
 
 WHOLE_IMAGE = 2**30  # the stride of a map with one pixel
@@ -16,7 +17,7 @@ WHOLE_IMAGE = 2**30  # the stride of a map with one pixel
 def expect(condition: object, what: str) -> None:
     """Refuse a graph that `pidnet-export` would not have written."""
     if not condition:
-        raise UnsupportedError(f"the native backend cannot run {what}")
+        raise UnsupportedError(f"this backend cannot run {what}")
 
 
 class Bytes(NamedTuple):
@@ -32,7 +33,11 @@ class Tensor:
 
     channels: int
     stride: int
-    bytes: Bytes | None = None  # None is FP32
+    bytes: Bytes | None = None  # None is floating point
+
+    def shape(self, images: Shape) -> tuple[int, int, int, int]:
+        """Return its NHWC shape, for a batch of images."""
+        return images[0], -(-images[1] // self.stride), -(-images[2] // self.stride), self.channels
 
     @property
     def item(self) -> int:

@@ -1,0 +1,71 @@
+"""Convs as matrix products, with no unfolded copy of the input. Sums are FP32.
+
+`n`, `y`, `x` and `live` are columns with one entry for each pixel of the tile, and `c` is a row
+with one for each channel. Weights are OHWI, which is also how cuDNN reads them.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def conv(
+    source: tl.tensor,
+    weights: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    c: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    PITCH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Return a tile of sums. `height` and `width` are the source's, and DEPTH divides INPUTS."""
+    top, left = y * STRIDE - SIZE // 2, x * STRIDE - SIZE // 2
+    k = tl.arange(0, DEPTH)
+    corner = source + ((n * height + top) * width + left) * PITCH + k[None, :]
+    filters = weights + c * (SIZE * SIZE * INPUTS) + k[:, None]
+    sums = tl.zeros((y.shape[0], c.shape[1]), tl.float32)
+    # One flat loop, so that the compiler overlaps its loads with the products across taps too.
+    for step in range(SIZE * SIZE * (INPUTS // DEPTH)):
+        tap, first = step // (INPUTS // DEPTH), step % (INPUTS // DEPTH) * DEPTH
+        down, across = tap // SIZE, tap % SIZE
+        inside = live
+        if SIZE > 1:
+            inside = inside & (top + down >= 0) & (top + down < height)
+            inside = inside & (left + across >= 0) & (left + across < width)
+        pixels = tl.load(corner + ((down * width + across) * PITCH + first), inside, 0.0)
+        taps = tl.load(filters + step * DEPTH, c < OUTPUTS, 0.0)
+        sums = tl.dot(pixels, taps, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def stem(
+    image: tl.tensor,
+    weights: tl.tensor,
+    means: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    c: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    OUTPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Return the first conv's sums from the image's bytes. Its 27 inputs are one product."""
+    k = tl.arange(0, 32)[None, :]
+    row, column = y * 2 - 1 + k // 9, x * 2 - 1 + k % 9 // 3
+    inside = live & (k < 27) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    pixels = tl.load(image + ((n * height + row) * width + column) * 3 + k % 3, inside, 0)
+    centred = tl.where(inside, pixels.to(tl.float32) - tl.load(means + k % 3), 0.0)
+    j = tl.arange(0, 32)[:, None]
+    taps = tl.load(weights + c * 27 + j, (j < 27) & (c < OUTPUTS), 0.0)
+    return tl.dot(centred.to(taps.dtype), taps, input_precision="ieee")

@@ -1,0 +1,74 @@
+"""Reading maps at other sizes: upsampling and pooling. Arguments are named as in `conv`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def taps(position: tl.tensor, source: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Mirror `reference.taps`, for corners that are not aligned."""
+    scale = source.to(tl.float32) / target.to(tl.float32)
+    exact = tl.maximum((position.to(tl.float32) + 0.5) * scale - 0.5, 0.0)
+    first = exact.to(tl.int32)
+    return first, tl.minimum(first + 1, source - 1), exact - first.to(tl.float32)
+
+
+@triton.jit
+def upsample(
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    PITCH: tl.constexpr,
+) -> tl.tensor:
+    """Sample a smaller map bilinearly. `channels` points into its first pixel."""
+    top, bottom, down = taps(y, height, out_height)
+    left, right, across = taps(x, width, out_width)
+    above, below = (n * height + top) * width, (n * height + bottom) * width
+    a = tl.load(channels + (above + left) * PITCH, wanted, 0.0).to(tl.float32)
+    b = tl.load(channels + (above + right) * PITCH, wanted, 0.0).to(tl.float32)
+    c = tl.load(channels + (below + left) * PITCH, wanted, 0.0).to(tl.float32)
+    d = tl.load(channels + (below + right) * PITCH, wanted, 0.0).to(tl.float32)
+    upper, lower = a + across * (b - a), c + across * (d - c)
+    return upper + down * (lower - upper)
+
+
+@triton.jit
+def pool(
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    PITCH: tl.constexpr,
+    SPAN: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tensor:
+    """Average one pixel's window, with the padding counted. A SPAN of 0 is the whole map.
+
+    These maps are tiny, so a loop over single pixels would only wait on memory.
+    """
+    if SPAN == 0:
+        across = width
+        area = height * width
+    else:
+        across = SPAN
+        area = SPAN * SPAN
+    total = tl.zeros((AT_ONCE, channels.shape[1]), tl.float32)
+    for first in range(0, area, AT_ONCE):
+        index = first + tl.arange(0, AT_ONCE)[:, None]
+        row, column = (
+            (y - 1) * (SPAN // 2) + index // across,
+            (x - 1) * (SPAN // 2) + index % across,
+        )
+        inside = (index < area) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        address = channels + ((n * height + row) * width + column) * PITCH
+        total += tl.load(address, wanted & inside, 0.0).to(tl.float32)
+    return tl.sum(total, 0, keep_dims=True) / area

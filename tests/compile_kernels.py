@@ -1,0 +1,58 @@
+"""Compiles the `cuda` backend's kernels for a GPU that need not be here.
+
+python -m tests.compile_kernels SM FILE.onnx PRECISION [every]
+"""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import onnx
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pidnet_deploy.engines.cuda.network import Network
+from pidnet_deploy.export.graph import cut_at_logits
+
+SHARED_MEMORY = 99 * 1024  # the least that a GPU from Ampere on gives a block
+
+
+def main(architecture, file, precision, every=False):
+    """Compile one step of each kind, or every option of every step."""
+    target = GPUTarget("cuda", int(architecture), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    model = onnx.load(file)
+    cut_at_logits(model)
+    network = Network(model.graph, 19, "cpu", getattr(torch, precision))
+    jobs = {}
+    for step in network.steps:
+        tiles = [tile for tile in step.options((1, 1024, 2048), network.dtype) if tile]
+        leaves = {(x.op, x.span > 0) for _, term in step.form.outputs for x in term.leaves()}
+        kind = frozenset(leaves), step.planar, step.form.conv and step.form.conv.means is None
+        jobs |= (
+            {(step.source, tile): (step, tile) for tile in tiles}
+            if every
+            else {kind: (step, tiles[0])}
+        )
+
+    def check(step, tile):
+        compiled = step.compile(tile, network.dtypes)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY
+        if step.form.conv:
+            assert ("mma" in compiled.asm["ptx"]) == (precision != "float32")  # and so no TF32
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, *zip(*jobs.values(), strict=True)))
+    sys.stdout.write(f"{len(jobs)} kernels\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
