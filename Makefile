@@ -5,7 +5,7 @@ SIZE ?= 360x480
 DATA ?= $(if $(PIDNET_TEST_DATA),$(PIDNET_TEST_DATA)/camvid)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: demo test lint ptx
+.PHONY: demo test test-gpu bench lint ptx
 
 # The main job. The plan is benched where there is a GPU, and the ONNX file elsewhere.
 demo: .venv/installed
@@ -15,6 +15,12 @@ demo: .venv/installed
 
 test: .venv/installed
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2
+
+test-gpu: .venv/installed
+	"$(BIN)/python" -m benchmarks.gpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
+
+bench: .venv/installed
+	"$(BIN)/python" -m benchmarks.cpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .
