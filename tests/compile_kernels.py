@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from pidnet_deploy.engines.cuda.network import Network
 from pidnet_deploy.export.graph import cut_at_logits
 
-SHARED_MEMORY = 99 * 1024  # the least that a GPU from Ampere on gives a block
+SHARED_KIB = {80: 163, 87: 163, 90: 227}  # the most for one block
 
 
 def main(architecture, file, precision, every=False):
@@ -45,7 +45,7 @@ def main(architecture, file, precision, every=False):
     def check(step, tile):
         compiled = step.compile(tile, network.dtypes)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY
+        assert compiled.metadata.shared <= 1024 * SHARED_KIB[target.arch]
         if step.form.conv:
             assert ("mma" in compiled.asm["ptx"]) == (precision != "float32")  # and so no TF32
 

@@ -30,9 +30,13 @@ class Tile(NamedTuple):
 
     def settings(self) -> dict[str, int]:
         """Return the launch's keyword arguments."""
-        warps = 8 if self.pixels * self.channels >= 128 * 128 else 4
+        area = self.pixels * self.channels
         sizes = {"PIXELS": self.pixels, "CHANNELS": self.channels, "DEPTH": self.depth}
-        return {**sizes, "num_warps": warps, "num_stages": 3}
+        return {
+            **sizes,
+            "num_warps": 8 if area > 128 * 64 else 4,
+            "num_stages": 3 if area > 64 * 64 else 4,
+        }
 
 
 Option = Tile | None  # None is cuDNN
@@ -83,6 +87,7 @@ class Step:
         if form.conv.means is not None:
             return [Tile(pixels, widest) for pixels in (128, 64)]
         tiles = [(pixels, min(channels, widest)) for pixels, channels in _CONV_TILES]
+        tiles = [tile for tile in tiles if tile[0] <= 128 or widest <= 32]
         depths = 64, 32, 16
         if dtype == torch.float32:  # without tensor cores, larger tiles run out of registers
             tiles, depths = [tile for tile in tiles if tile[0] <= 64], (16, 16, 16)
