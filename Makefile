@@ -4,6 +4,10 @@ WEIGHTS ?= $(if $(PIDNET_TEST_DATA),$(PIDNET_TEST_DATA)/reference/camvid_s.pt,ra
 SIZE ?= 360x480
 DATA ?= $(if $(PIDNET_TEST_DATA),$(PIDNET_TEST_DATA)/camvid)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+EXTRAS := dev
+ifneq ($(HAS_GPU),)
+EXTRAS := dev,tensorrt
+endif
 
 .PHONY: demo test test-gpu bench lint ptx
 
@@ -38,5 +42,5 @@ ifeq ($(HAS_GPU),)
 	"$(BIN)/pip" install -q "torch==2.13.0+cpu" 2>/dev/null \
 	  || "$(BIN)/pip" install -q torch --index-url https://download.pytorch.org/whl/cpu
 endif
-	"$(BIN)/pip" install -q -e ".[dev]"
+	"$(BIN)/pip" install -q -e ".[$(EXTRAS)]"
 	touch $@

@@ -6,6 +6,7 @@ from pidnet_deploy.export import export_onnx
 from pidnet_deploy.models import load_model, save_model
 from pidnet_deploy.result import Result
 from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.training import train
 
 __all__ = [
     "CheckError",
@@ -16,4 +17,5 @@ __all__ = [
     "export_onnx",
     "load_model",
     "save_model",
+    "train",
 ]

@@ -1,7 +1,7 @@
 """The card by which every checkpoint, ONNX file and plan describes itself."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,6 +12,7 @@ from pidnet_deploy.limits import check_class_count, check_size
 FORMAT_VERSION = 1
 METADATA_KEY = "pidnet_card"
 RANDOM = "random"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
 
 Byte = Annotated[int, Meta(ge=0, le=255)]
@@ -39,6 +40,15 @@ class Weights(Struct, frozen=True):
     def describe(self) -> str:
         """Name the weights, with a warning on random ones."""
         return "RANDOM weights (for timing only)" if self.random else self.name
+
+
+class Switches(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Changes to a variant, as in tables 2 and 3 of the paper. None keeps the variant's own."""
+
+    lateral: Literal["none", "add", "pag"] | None = None
+    fusion: Literal["add", "light-bag", "bag"] | None = None
+    pyramid: Literal["pappm", "dappm"] | None = None
+    widest_pool: bool | None = None  # the pyramid's 17/8 path
 
 
 class Calibration(Struct, frozen=True):
@@ -81,13 +91,15 @@ class Card(Struct, frozen=True, kw_only=True):
     variant: str
     classes: tuple[str, ...]
     palette: tuple[Colour, ...]
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    mean: tuple[float, float, float] = MEAN
+    std: tuple[Positive, Positive, Positive] = STD
     size: Size | None = None  # None is dynamic; in a checkpoint, the size it was trained for
     batch: int | None = None
     precision: Precision = "fp32"
     output: Output = "logits"  # what the graph computes beside the logits
     weights: Weights
+    network: Switches = Switches()
+    recipe: dict[str, Any] | None = None  # of the run that trained it
     calibration: Calibration | None = None
     plan: Plan | None = None
 

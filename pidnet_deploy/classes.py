@@ -7,8 +7,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pidnet_deploy.card import Card, Colour
+from pidnet_deploy.class_files import read_rows
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, read_text
+from pidnet_deploy.files import PathLike
+from pidnet_deploy.limits import check_class_count
 
 Classes = dict[str, Colour]  # in id order
 
@@ -50,20 +52,43 @@ CAMVID_AUTHORS: Classes = {
     name: CAMVID[name]
     for name in "bicyclist building car pole fence pedestrian road sidewalk sign sky tree".split()
 }
-BUILT_IN = {"cityscapes": CITYSCAPES, "camvid": CAMVID, "camvid-authors": CAMVID_AUTHORS}
+_PASCAL_CONTEXT = """
+background aeroplane bag bed bedclothes bench bicycle bird boat book bottle building
+bus cabinet car cat ceiling chair cloth computer cow cup curtain dog door fence floor flower food
+grass ground horse keyboard light motorbike mountain mouse person plate platform pottedplant road
+rock sheep shelves sidewalk sign sky snow sofa table track train tree truck tvmonitor wall water
+window wood""".split()
+
+
+def _colour(index: int) -> Colour:
+    """Deal the id's bits out to the three channels, high bits first, so that ids look unlike."""
+    red, green, blue = (
+        sum(((index + 1) >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(3))
+        for channel in range(3)
+    )
+    return red, green, blue
+
+
+PASCAL_CONTEXT: Classes = {name: _colour(index) for index, name in enumerate(_PASCAL_CONTEXT)}
+BUILT_IN = {
+    "cityscapes": CITYSCAPES,
+    "camvid": CAMVID,
+    "camvid-authors": CAMVID_AUTHORS,
+    "pascal-context-59": dict([*PASCAL_CONTEXT.items()][1:]),
+    "pascal-context-60": PASCAL_CONTEXT,
+}
 
 _SPELLINGS = {"pavement": "sidewalk", "signsymbol": "sign", "columnpole": "pole"}
-_HEADINGS = {"id", "index", "name", "class", "label", "r", "g", "b", "red", "green", "blue"}
-_GAP = r"[\s,;:]+"
-_RGB = rf"(?P<r>\d{{1,3}}){_GAP}(?P<g>\d{{1,3}}){_GAP}(?P<b>\d{{1,3}})"
-_ROWS = (rf"(?P<name>.+?){_GAP}{_RGB}", rf"{_RGB}{_GAP}(?P<name>.+)", r"(?P<name>.+)")
-_NUMBERED = re.compile(rf"(\d{{1,3}}){_GAP}(.+)")
-_MAX_ROW = 200
 
 
 def default_classes(count: int) -> Classes:
     """Name the classes of weights that do not name them."""
-    return CITYSCAPES if count == len(CITYSCAPES) else {str(n): _colour(n) for n in range(count)}
+    return CITYSCAPES if count == len(CITYSCAPES) else numbered(count)
+
+
+def numbered(count: int) -> Classes:
+    """Name classes by their ids."""
+    return {str(index): _colour(index) for index in range(count)}
 
 
 def are_numbers(names: Sequence[str]) -> bool:
@@ -91,10 +116,18 @@ def with_colours(names: Sequence[str], colours: Sequence[Colour | None], source:
     }
 
 
-def read_classes(source: PathLike, count: int) -> Classes:
-    """Return a built-in list, or read a file with one class a line, for a model's class count."""
-    classes = BUILT_IN.get(str(source).lower()) or _read_file(Path(source), count)
-    _check_count(len(classes), count, source)
+def read_classes(source: PathLike, count: int | None = None) -> Classes:
+    """Return a built-in list or a file's, which must have `count` classes if that is given."""
+    classes = BUILT_IN.get(str(source).lower())
+    if classes is None:
+        names, colours = zip(*read_rows(Path(source)), strict=True)
+        classes = with_colours(names, colours, source)
+    check_class_count(len(classes), str(source))
+    if count not in (None, len(classes)):
+        raise PidnetError(
+            f"{source} lists {len(classes)} classes and the weights have {count};"
+            " give one class a line, with no title and no void class"
+        )
     return classes
 
 
@@ -104,50 +137,3 @@ def rename_classes(card: Card, source: PathLike | None) -> Card:
         return card
     classes = read_classes(source, len(card.classes))
     return replace(card, classes=tuple(classes), palette=tuple(classes.values()))
-
-
-def _check_count(listed: int, count: int, source: object) -> None:
-    if listed != count:
-        raise PidnetError(
-            f"{source} lists {listed} classes and the weights have {count};"
-            " give one class a line, with no title and no void class"
-        )
-
-
-def _read_file(path: Path, count: int) -> Classes:
-    lines = (line.replace('"', "").strip(" \t\xa0,;") for line in read_text(path).splitlines())
-    rows = [line for line in lines if line and not line.startswith("#")]
-    if len(rows) == count + 1 and {*re.split(rf"{_GAP}|_", rows[0].lower())} <= _HEADINGS:
-        del rows[0]
-    _check_count(len(rows), count, path)
-    names, colours = zip(*(_parse_row(row, path) for row in rows), strict=True)
-
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if len(numbered) == count:
-        ids = [int(match[1]) for match in numbered]
-        if sorted(ids) != list(range(count)):
-            raise PidnetError(f"the ids in {path} must run from 0 to {count - 1}, as masks do")
-        order = sorted(range(count), key=ids.__getitem__)
-        return with_colours([numbered[n][2] for n in order], [colours[n] for n in order], path)
-    return with_colours(names, colours, path)
-
-
-def _parse_row(row: str, path: Path) -> tuple[str, Colour | None]:
-    if len(row) > _MAX_ROW:
-        raise PidnetError(f"{path} has a line of more than {_MAX_ROW} characters")
-    match = next(match for pattern in _ROWS if (match := re.fullmatch(pattern, row)))
-    if "r" not in match.groupdict():
-        return row, None
-    colour = int(match["r"]), int(match["g"]), int(match["b"])
-    if max(colour) > 255:
-        raise PidnetError(f"{path} has a colour value above 255 in {row!r}")
-    return match["name"], colour
-
-
-def _colour(index: int) -> Colour:
-    """Deal the id's bits out to the three channels, high bits first, so that ids look unlike."""
-    red, green, blue = (
-        sum(((index + 1) >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(3))
-        for channel in range(3)
-    )
-    return red, green, blue

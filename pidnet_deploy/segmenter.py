@@ -5,14 +5,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
+import numpy as np
+
 from pidnet_deploy.card import Card, Precision, Size
 from pidnet_deploy.classes import rename_classes
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Engine, Laps
 from pidnet_deploy.engines.select import open_engine
-from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.files import PathLike
 from pidnet_deploy.images import ImageLike, Mask, Pixels
+from pidnet_deploy.kernels.reference import NOT_FINITE, Logits
 from pidnet_deploy.limits import MAX_BATCH, MAX_PIXELS, check_size
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.result import Result
@@ -80,6 +83,13 @@ class Segmenter:
         """
         engine = self._engine
         return self._run(frames, bgr, engine.card.batch or 1)
+
+    def logits(self, image: ImageLike, *, bgr: bool = False) -> Logits:
+        """Return the (classes, height, width) scores, at 1/8 of the network's input size."""
+        logits = self._engine.scores(self._accept(image, bgr), bgr)
+        if not np.isfinite(logits).all():
+            raise CheckError(NOT_FINITE)
+        return logits
 
     def buffer(self, height: int, width: int) -> Pixels:
         """Return an image array to fill. It is pinned where that saves the engine a copy."""

@@ -27,6 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--weights", metavar="W", help="the engine's checkpoint, if it has moved")
     add("--max-miou-drop", type=float, metavar="X", help="in points (default: by precision)")
     add("--min-agreement", type=float, metavar="X", help="from 0 to 1 (default: by precision)")
+    add(
+        "--scales",
+        type=float,
+        nargs="+",
+        default=[1.0],
+        metavar="S",
+        help="score with these sizes averaged",
+    )
+    add("--flip", action="store_true", help="score with the mirror image averaged in")
+    add("--submission", metavar="DIR", help="write masks for Cityscapes' test server")
     add("--seconds", type=float, default=2.0, help="of timing for each side (default: 2)")
     add("--json", metavar="FILE", help="also write the results as JSON")
     add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
@@ -54,6 +64,9 @@ def _bench(arguments: Namespace) -> int:
             save_baseline=arguments.save_baseline,
             max_miou_drop=arguments.max_miou_drop,
             min_agreement=arguments.min_agreement,
+            scales=arguments.scales,
+            flip=arguments.flip,
+            submission=arguments.submission,
             seconds=arguments.seconds,
             progress=True,
             **shell.engine_options(arguments),
@@ -66,6 +79,6 @@ def _bench(arguments: Namespace) -> int:
     print(format_report(report))
     if arguments.json:
         write_bytes(Path(arguments.json), msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    for output in filter(None, (arguments.json, arguments.save_baseline)):
+    for output in filter(None, (arguments.json, arguments.save_baseline, arguments.submission)):
         print(f"Wrote {output}")
     return 0 if report.passed else 1

@@ -7,7 +7,6 @@ from typing import get_args
 from pidnet_deploy.card import Output
 from pidnet_deploy.cli import shell
 from pidnet_deploy.export import export_onnx
-from pidnet_deploy.models.named import NAMES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Fuse a PIDNet checkpoint, check it against PyTorch, and write it as ONNX.",
     )
     add = parser.add_argument
-    add("--weights", required=True, metavar="W", help=f"a checkpoint, or {' or '.join(NAMES)}")
+    add("--weights", required=True, metavar="W", help="a checkpoint, or cityscapes or random")
     shell.add_model_options(parser)
     add("--onnx", action="store_true", help="write ONNX (the default)")
     add(

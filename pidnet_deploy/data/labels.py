@@ -8,23 +8,26 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.card import Colour
+from pidnet_deploy.card import Colour, format_size
 from pidnet_deploy.classes import (
+    BUILT_IN,
     CAMVID,
     CAMVID_AUTHORS,
     CITYSCAPES,
     Classes,
     are_numbers,
     canonical,
+    numbered,
 )
-from pidnet_deploy.data.layouts import Dataset
+from pidnet_deploy.data.layouts import Dataset, Sample
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.images import opened
+from pidnet_deploy.images import Pixels, opened, to_pixels
+from pidnet_deploy.limits import MAX_CLASSES
 
 Labels = NDArray[np.int16]
 VOID = -1
 _UNKNOWN = -2
-_CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
+CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 _CAMVID_DRIVES = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_", re.IGNORECASE)
 
 
@@ -64,6 +67,17 @@ class LabelReader:
             raise PidnetError(self._complaint(path, int(unknown[0])))
         return lookup[values]
 
+    def read_pair(self, sample: Sample) -> tuple[Pixels, Labels]:
+        """Return a labelled image and its class ids."""
+        assert sample.mask is not None
+        image, labels = to_pixels(sample.image), self.read(sample.mask)
+        if labels.shape != image.shape[:2]:
+            raise PidnetError(
+                f"the mask {sample.mask} is {format_size(labels.shape)}, and its image is"
+                f" {format_size(image.shape[:2])}"
+            )
+        return image, labels
+
     def _complaint(self, path: Path, value: int) -> str:
         convention = self.convention
         if convention.ids is None:
@@ -75,6 +89,25 @@ class LabelReader:
             f"{path} has the id {value}, and {convention.name} has ids 0 to {max(convention.ids)}"
             f" (void is {', '.join(map(str, convention.void or ()))})"
         )
+
+
+def discover_classes(dataset: Dataset) -> Classes:
+    """Return a known data set's classes, or as many numbered ones as the masks use."""
+    convention = _convention(dataset, numbered(1))
+    if convention.name != "the model":
+        return convention.classes
+    masks = [sample.mask for sample in dataset.samples if sample.mask]
+    most = 1
+    for mask in masks:
+        values, coloured = _stored(mask)
+        if coloured:
+            raise PidnetError(
+                f"{mask} holds colours; pass --classes with a name,r,g,b line for each class"
+            )
+        most = max(most, int(values.max(initial=0, where=values != 255)))
+        if most >= MAX_CLASSES:
+            raise PidnetError(f"{mask} has the id {most}; ids must be below {MAX_CLASSES}")
+    return numbered(most + 1)
 
 
 def _packed(colour: Colour) -> int:
@@ -102,9 +135,14 @@ def _convention(dataset: Dataset, classes: Classes) -> Convention:
     masks = [sample.mask for sample in dataset.samples if sample.mask]
     first = masks[0]
     if first.stem.endswith("_gtFine_labelIds"):
-        return Convention("Cityscapes", CITYSCAPES, _CITYSCAPES_IDS, None)
+        return Convention("Cityscapes", CITYSCAPES, CITYSCAPES_IDS, None)
     if first.stem.endswith("_gtFine_labelTrainIds"):
         return Convention("Cityscapes", CITYSCAPES, range(len(CITYSCAPES)), [255])
+
+    if first.parent.name.lower() == "segmentationclasscontext":
+        count = 59 if len(classes) == 59 else 60
+        context = BUILT_IN[f"pascal-context-{count}"]
+        return Convention("PASCAL Context", context, range(60 - count, 60), [0, 255])
 
     coloured = first.stem.endswith("_L") or any(_stored(mask)[1] for mask in masks[:8])
     names = [*classes]

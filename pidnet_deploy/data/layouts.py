@@ -23,6 +23,10 @@ _FOLDERS = (  # images and masks, in which * stands for the split
         for pair in (("images/*", f"{masks}/*"), ("*/images", f"*/{masks}"))
     ),
 )
+_PASCAL = (  # the folders of the lists and of the masks
+    ("SegmentationContext", "SegmentationClassContext"),
+    ("Segmentation", "SegmentationClass"),
+)
 _IMAGE_ENDING = re.compile(r"_leftImg8bit$")
 _MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
 
@@ -46,6 +50,10 @@ class Dataset:
     def labelled(self) -> bool:
         """Say whether there are masks. Either every image has one, or none has."""
         return self.samples[0].mask is not None
+
+    def joined(self, other: "Dataset") -> "Dataset":
+        """Return both splits as one."""
+        return Dataset(self.root, None, self.samples + other.samples)
 
     def describe(self) -> str:
         """Return one line for people."""
@@ -71,7 +79,10 @@ def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -
         alike = [other for other in found if other and other.startswith(usual)]
         name = split or (min(alike, key=len) if alike else _missing(root, usual, found))
     images, masks = found[name]
-    samples = _listed(images) if images.suffix.lower() == ".lst" else _paired(images, masks)
+    if masks and images.is_file():
+        samples = _named(images, masks)
+    else:
+        samples = _listed(images) if images.suffix.lower() == ".lst" else _paired(images, masks)
     if not samples:
         raise PidnetError(f"{images} holds no images ({', '.join(sorted(SUFFIXES))})")
     return Dataset(root, name, tuple(samples))
@@ -104,6 +115,10 @@ def find_splits(root: Path) -> dict[str | None, tuple[Path, Path | None]]:
         beside = root.resolve().parent / "list" / root.resolve().name / f"{split}.lst"
         if beside.is_file():
             found.setdefault(split, (beside, None))
+        for lists, name in _PASCAL:
+            ids, labels = root / "ImageSets" / lists / f"{split}.txt", _child(root, name)
+            if labels and ids.is_file():
+                found.setdefault(split, (ids, labels))
         pairs = [tuple(_child(root, part.replace("*", split)) for part in p) for p in _FOLDERS]
         # Prefer a layout with masks, and otherwise the one with the deepest image folder.
         pairs.sort(key=lambda pair: (pair[1] is None, -len(str(pair[0]))))
@@ -153,7 +168,25 @@ def _images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
 
 
-def _paired(images: Path, masks: Path | None) -> list[Sample]:
+def class_folders(root: Path) -> dict[str, list[Path]]:
+    """Return the images of a set that has a folder for each class."""
+    folders = {e.name: [*_images_in(root / e.name)] for e in _entries(root) if e.is_dir()}
+    if not any(folders.values()):
+        raise PidnetError(f"{root} must hold a folder of images for each class")
+    return folders
+
+
+def _named(file: Path, masks: Path) -> list[Sample]:
+    """Read Pascal VOC's lists, which name each image without its suffix."""
+    images = _child(masks.parent, "JPEGImages") or masks.parent / "JPEGImages"
+    by_stem = {image.stem: image for image in _images_in(images)}
+    names = [*filter(None, map(str.strip, read_text(file).splitlines()))]
+    if missing := [name for name in names if name not in by_stem]:
+        raise PidnetError(f"{file} lists {missing[0][:80]}, which is not in {images}")
+    return _paired(images, masks, [by_stem[name] for name in names])
+
+
+def _paired(images: Path, masks: Path | None, chosen: list[Path] | None = None) -> list[Sample]:
     if masks is None:
         return [Sample(p, None) for p in (_images_in(images) if images.is_dir() else [images])]
     by_stem: dict[str, Path] = {}
@@ -162,7 +195,7 @@ def _paired(images: Path, masks: Path | None) -> list[Sample]:
         if by_stem.setdefault(stem, mask) != mask:
             raise PidnetError(f"both {by_stem[stem]} and {mask} could be one image's mask")
     samples = []
-    for image in _images_in(images):
+    for image in _images_in(images) if chosen is None else chosen:
         stem = _IMAGE_ENDING.sub("", str(image.relative_to(images).with_suffix("")))
         names = ((stem + ending).casefold() for ending in _MASK_ENDINGS)
         if (found := next((by_stem[name] for name in names if name in by_stem), None)) is None:

@@ -11,6 +11,7 @@ import numpy as np
 from pidnet_deploy.card import Card, Precision, Size
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.images import Mask, Pixels, to_pixels
+from pidnet_deploy.kernels.reference import Logits
 from pidnet_deploy.kernels.workers import Workers
 from pidnet_deploy.limits import check_size
 
@@ -96,6 +97,10 @@ class Engine(ABC):
     @abstractmethod
     def segment(self, images: Sequence[Pixels], bgr: bool, laps: Laps | None = None) -> list[Mask]:
         """Run one batch. Unless the engine has a size, the images all have the same."""
+
+    @abstractmethod
+    def scores(self, image: Pixels, bgr: bool) -> Logits:
+        """Return one image's (classes, height, width) logits, in host memory."""
 
     @abstractmethod
     def begin(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:

@@ -28,14 +28,7 @@ class HostEngine(Engine):
 
     def segment(self, images: Sequence[Pixels], bgr: bool, laps: Laps | None = None) -> list[Mask]:
         laps = laps or Laps()
-        shape = (*self.input_shape(images), 3)
-        if not bgr and shape == (1, *images[0].shape):
-            batch = images[0][None]
-        else:
-            batch = np.empty(shape, np.uint8)
-            batch[len(images) :] = 0
-            for image, slot in zip(images, batch, strict=False):
-                resize_into(image, slot, bgr, self.workers)
+        batch = self._batch(images, bgr)
         laps.mark("preprocess")
         logits = self.logits(batch, laps)
         laps.mark("network")
@@ -44,9 +37,22 @@ class HostEngine(Engine):
         laps.mark("mask")
         return masks
 
+    def scores(self, image: Pixels, bgr: bool) -> Logits:
+        return self.logits(self._batch([image], bgr), Laps())[0]
+
     def begin(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
         return self._background.submit(self.segment, images, bgr).result
 
     def close(self) -> None:
         self._background.shutdown()
         super().close()
+
+    def _batch(self, images: Sequence[Pixels], bgr: bool) -> NDArray[np.uint8]:
+        shape = (*self.input_shape(images), 3)
+        if not bgr and shape == (1, *images[0].shape):
+            return images[0][None]
+        batch = np.empty(shape, np.uint8)
+        batch[len(images) :] = 0
+        for image, slot in zip(images, batch, strict=False):
+            resize_into(image, slot, bgr, self.workers)
+        return batch

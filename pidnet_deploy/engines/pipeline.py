@@ -17,7 +17,7 @@ from pidnet_deploy.engines.launch import Kernels
 from pidnet_deploy.engines.pool import Pool
 from pidnet_deploy.errors import CheckError
 from pidnet_deploy.images import Mask, Pixels, to_pixels
-from pidnet_deploy.kernels.reference import NOT_FINITE
+from pidnet_deploy.kernels.reference import NOT_FINITE, Logits
 
 _IDLE_LANES = 6
 _BYTES_A_THREAD = 2**20
@@ -93,6 +93,9 @@ class GpuEngine(Engine):
     def segment(self, images: Sequence[Any], bgr: bool, laps: Laps | None = None) -> list[Mask]:
         return self._start(images, bgr, laps, release=False)()
 
+    def scores(self, image: Any, bgr: bool) -> Logits:
+        return self._start([image], bgr, None, release=False, drain=self._download_logits)()[0]
+
     def begin(self, images: Sequence[Any], bgr: bool) -> Callable[[], list[Mask]]:
         return self._start(
             images, bgr, None, release=any(isinstance(image, GpuArray) for image in images)
@@ -105,8 +108,14 @@ class GpuEngine(Engine):
         super().close()
 
     def _start(
-        self, images: Sequence[Any], bgr: bool, laps: Laps | None, *, release: bool
-    ) -> Callable[[], list[Mask]]:
+        self,
+        images: Sequence[Any],
+        bgr: bool,
+        laps: Laps | None,
+        *,
+        release: bool,
+        drain: Callable[..., Any] | None = None,
+    ) -> Callable[[], list[Any]]:
         with self.hardware.current():
             lane = self._take_lane(self.input_shape(images))
 
@@ -121,14 +130,14 @@ class GpuEngine(Engine):
                 call("cuEventRecord", lane.event, lane.stream.handle)
                 lane.network.launch()
                 mark("network")
-                masks = [self._drain(lane, *slot, mark) for slot in enumerate(images)]
+                masks = [(drain or self._drain)(lane, *slot, mark) for slot in enumerate(images)]
                 if release:  # the owner may overwrite its array as soon as this returns
                     call("cuEventSynchronize", lane.event)
             except BaseException:
                 api().cuStreamSynchronize(lane.stream.handle)  # before its memory is freed
                 raise
 
-        def finish() -> list[Mask]:
+        def finish() -> list[Any]:
             with self.hardware.current():
                 lane.stream.wait()
                 sources.clear()
@@ -190,6 +199,13 @@ class GpuEngine(Engine):
         self._kernels.resize(stream, image, bgr, target, size)
         mark("preprocess")
         return image
+
+    def _download_logits(self, lane: Lane, *unused: object) -> Logits:
+        shape = (len(self.card.classes), *logits_size(lane.shape[1:]))
+        logits = self._pool.host_array((4 * math.prod(shape),))
+        target, source = logits.ctypes.data, lane.network.logits
+        call("cuMemcpyDtoHAsync", target, source, logits.size, lane.stream.handle)
+        return logits.view(np.float32).reshape(shape)
 
     def _drain(self, lane: Lane, slot: int, image: Any, mark: Callable[[Phase], None]) -> Any:
         """Queue the way of an image's mask to where the image came from."""

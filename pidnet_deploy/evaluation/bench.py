@@ -21,12 +21,14 @@ from pidnet_deploy.engines.base import PHASES, Laps
 from pidnet_deploy.errors import PidnetError, install_hint, require
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.multiscale import multiscale_mask
 from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.evaluation.results import Report, Side
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
+from pidnet_deploy.evaluation.submission import Submission
 from pidnet_deploy.evaluation.timing import Latency, measure
 from pidnet_deploy.files import PathLike, check_output, printable, replacing
-from pidnet_deploy.images import Pixels
+from pidnet_deploy.images import Mask, Pixels
 from pidnet_deploy.metrics import GATES, Confusion, Gate
 from pidnet_deploy.models.named import find_original
 from pidnet_deploy.progress import bar
@@ -45,6 +47,9 @@ def bench(
     save_baseline: PathLike | None = None,
     max_miou_drop: float | None = None,
     min_agreement: float | None = None,
+    scales: Sequence[float] = (1.0,),
+    flip: bool = False,
+    submission: PathLike | None = None,
     seconds: float = 2.0,
     progress: bool = False,
     **options: Any,
@@ -58,13 +63,24 @@ def bench(
         raise PidnetError("--baseline takes the place of --weights and --save-baseline")
     if split and not data:
         raise PidnetError("--split needs --data")
+    if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
+        raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
+    averaged = flip or list(scales) != [1]
+    if averaged and (baseline or save_baseline):
+        raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
     dataset = open_dataset(data, split) if data else None
+
+    def predict(segmenter: Segmenter, image: Pixels) -> Mask:
+        if averaged:
+            return multiscale_mask(segmenter, image, scales, flip)
+        return segmenter.predict(image).mask
 
     with ExitStack() as stack:
         ours = stack.enter_context(Segmenter(engine, progress=progress, **options))
         card = ours.card
         scene_size = ours.size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
         parity = Parity(dataset, card, scene_size)
+        writing = Submission(Path(submission), card, dataset) if submission else None
         contenders = {"engine": (ours, engine)}
         if baseline:
             saved = stack.enter_context(closing(SavedBaseline(Path(baseline), card, ours.size)))
@@ -78,11 +94,13 @@ def bench(
 
         timed: list[Pixels] = []
         for case in bar("Comparing", progress, parity, unit="image"):
-            mask = ours.predict(case.image).mask
+            mask = predict(ours, case.image)
+            if writing:
+                writing.add(case, mask)
             if baseline:
                 expected = saved.mask(case.key, case.name, mask.shape)
             else:
-                expected = theirs.predict(case.image).mask
+                expected = predict(theirs, case.image)
             if save_baseline:
                 writer.add(case.key, expected)
             parity.add(case, mask, expected)
@@ -109,6 +127,9 @@ def bench(
             f"{ours.backend} has no {card.precision.upper()} arithmetic on {ours.device}, and ran"
             f" the file as {ours.precision.upper()}"
         )
+    if averaged:
+        how = f"scales {', '.join(f'{scale:g}' for scale in scales)}{', mirrored too' * flip}"
+        notes.append(f"accuracy is averaged over {how}; latency is that of one plain call")
     if baseline:
         notes.append(f"the baseline was saved on {other.machine.hardware()}")
     return Report(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pidnet_deploy.card import Card, Size, format_size
+from pidnet_deploy.card import Card, Size
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, canonical
 from pidnet_deploy.data.labels import LabelReader, Labels
 from pidnet_deploy.data.layouts import Dataset
@@ -23,13 +23,13 @@ class Case:
     """One image to compare on."""
 
     def __init__(self, image: Pixels, file: Path | None, labels: Labels | None) -> None:
-        self.image, self.labels, self._file = image, labels, file
+        self.image, self.labels, self.file = image, labels, file
         self.name = str(file or "the drawn street scene")
 
     @cached_property
     def key(self) -> str:
         """Identify the image on any machine. Decoders differ, so a file is known by its bytes."""
-        return sha256(read_bytes(self._file) if self._file else self.image.tobytes())
+        return sha256(read_bytes(self.file) if self.file else self.image.tobytes())
 
 
 class Parity:
@@ -52,15 +52,10 @@ class Parity:
             for seed in range(len(self)):
                 yield Case(street_scene(self._scene_size, seed), None, None)
             return
-        for file, mask in self._dataset.samples:
-            image = to_pixels(file)
-            labels = self._reader.read(mask) if self._reader and mask else None
-            if labels is not None and labels.shape != image.shape[:2]:
-                raise PidnetError(
-                    f"the mask {mask} is {format_size(labels.shape)}, and its image is"
-                    f" {format_size(image.shape[:2])}"
-                )
-            yield Case(image, file, labels)
+        for sample in self._dataset.samples:
+            reader = self._reader
+            image, labels = reader.read_pair(sample) if reader else (to_pixels(sample.image), None)
+            yield Case(image, sample.image, labels)
 
     def add(self, case: Case, engine: Mask, baseline: Mask) -> None:
         """Count one image."""

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import safetensors.torch
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -14,15 +13,23 @@ from pidnet_deploy.classes import CITYSCAPES, Classes, default_classes, rename_c
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import PathLike, write_bytes
 from pidnet_deploy.limits import check_class_count
-from pidnet_deploy.models.containers import unpack
+from pidnet_deploy.models.containers import pack, unpack
 from pidnet_deploy.models.keys import translate
 from pidnet_deploy.models.named import Source
 from pidnet_deploy.models.network import PIDNet, normalise
-from pidnet_deploy.models.variants import VARIANTS, Variant
+from pidnet_deploy.models.variants import VARIANTS, Variant, find_variant
 from pidnet_deploy.scene import street_scene
 
 _FIRST, _LAST = "stem.0.conv.weight", "head.scores.conv.weight"
 _AUXILIARY = ("detail_head.", "boundary_head.")
+
+
+class BackboneOnlyError(PidnetError):
+    """The file is a classifier's. It carries what a training run can start from."""
+
+    def __init__(self, message: str, state: dict[str, Tensor], variant: Variant) -> None:
+        super().__init__(message)
+        self.state, self.variant = state, variant
 
 
 def load(source: Source, classes: PathLike | None = None) -> PIDNet:
@@ -35,8 +42,12 @@ def load(source: Source, classes: PathLike | None = None) -> PIDNet:
 
 def save(model: PIDNet, path: Path) -> None:
     """Write safetensors, with the card in its metadata."""
-    tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
-    write_bytes(path, safetensors.torch.save(tensors, {METADATA_KEY: model.card.to_json()}))
+    write_bytes(path, pack(model.state_dict(), {METADATA_KEY: model.card.to_json()}))
+
+
+def variant_of(card: Card) -> Variant:
+    """Return the network that a card describes."""
+    return find_variant(card.variant).switched(card.network)
 
 
 def _new_card(variant: Variant, classes: Classes, source: Source) -> Card:
@@ -78,17 +89,29 @@ def _read(source: Source) -> PIDNet:
         for layer in ("stem.0.conv", "stem.1.conv"):
             state.setdefault(f"{layer}.bias", torch.zeros(len(state[_FIRST])))
 
-    variant = _variant_of(state, source)
+    card = stored_card(contents.metadata, file)
+    variant = variant_of(card) if card else _variant_in(state, file)
+    if source.variant not in (None, variant.name):
+        raise PidnetError(
+            f"{file} holds PIDNet-{variant.name.upper()}, not the variant {source.variant} that"
+            " was asked for; leave --variant out"
+        )
+    if _LAST not in state and not any(key.startswith("boundary") for key in state):
+        raise BackboneOnlyError(
+            f"{file} holds ImageNet weights, which can only start a training run: the boundary"
+            " branch, the pyramid and the segmentation head are missing",
+            state,
+            variant,
+        )
     count = len(state[_LAST]) if _LAST in state and state[_LAST].ndim else 1
     check_class_count(count, str(file))
     model = PIDNet(variant, count, auxiliary=any(key.startswith(_AUXILIARY) for key in state))
     _check_fit(state, model.state_dict(), {ours: theirs for theirs, ours in names.items()}, file)
     model.load_state_dict(state, strict=False)  # only BN's batch counters can be absent now
 
-    card = stored_card(contents.metadata, file)
     if card is None:
         model.card = _new_card(variant, _classes_of(contents.dataset_meta, count, file), source)
-    elif (card.variant, len(card.classes)) == (variant.name, count):
+    elif len(card.classes) == count:
         model.card = replace(card, weights=source.weights, precision="fp32")
     else:
         raise PidnetError(f"the card of {file} does not describe its tensors")
@@ -99,19 +122,14 @@ def _is_context(key: str) -> bool:
     return key.startswith("context4.")
 
 
-def _variant_of(state: dict[str, Tensor], source: Source) -> Variant:
+def _variant_in(state: dict[str, Tensor], file: object) -> Variant:
     width = len(state[_FIRST])
     depth = len({key.split(".")[2] for key in state if key.startswith("stem.2.")})
     for variant in VARIANTS.values():
         if (variant.width, variant.depth) == (width, depth):
-            if source.variant not in (None, variant.name):
-                raise PidnetError(
-                    f"{source.file} holds PIDNet-{variant.name.upper()}, not the variant"
-                    f" {source.variant} that was asked for; leave --variant out"
-                )
             return variant
     raise PidnetError(
-        f"{source.file} is not PIDNet-S, M or L: its stem has width {width} and depth {depth}"
+        f"{file} is not PIDNet-S, M or L: its stem has width {width} and depth {depth}"
     )
 
 
@@ -120,13 +138,9 @@ def _check_fit(
 ) -> None:
     missing = [key for key in wanted if key not in state and "num_batches_tracked" not in key]
     if missing:
-        parts = list(dict.fromkeys(_part(key, state) for key in missing))
-        if _LAST in missing and not any(key.startswith("boundary") for key in state):
-            raise PidnetError(
-                f"{file} holds ImageNet weights, which can only start a training run: the boundary"
-                f" branch and the segmentation head are missing ({_some(parts, 12)})"
-            )
-        raise PidnetError(f"{file} is incomplete; these are missing: {_some(parts)}")
+        raise PidnetError(
+            f"{file} is incomplete; these are missing: {_some(parts(missing, state))}"
+        )
     if extra := [theirs[key] for key in state if key not in wanted]:
         raise PidnetError(f"{file} has tensors that PIDNet does not: {_some(extra)}")
     for key, tensor in state.items():
@@ -142,11 +156,15 @@ def _check_fit(
             raise PidnetError(f"{name} in {file} holds NaN, infinite or impossible values")
 
 
-def _part(key: str, state: dict[str, Tensor]) -> str:
-    """Return the largest module around a missing key that is absent as a whole."""
-    words = key.split(".")
-    prefixes = (".".join(words[:length]) for length in range(1, len(words)))
-    return next((p for p in prefixes if not any(k.startswith(f"{p}.") for k in state)), key)
+def parts(missing: list[str], state: dict[str, Tensor]) -> list[str]:
+    """Name, for each missing key, the largest module around it that is absent as a whole."""
+
+    def around(key: str) -> list[str]:
+        words = key.split(".")
+        return [".".join(words[:length]) for length in range(1, len(words) + 1)]
+
+    present = {name for key in state for name in around(key)}
+    return [*dict.fromkeys(next(n for n in around(key) if n not in present) for key in missing)]
 
 
 def _some(names: list[str], most: int = 6) -> str:

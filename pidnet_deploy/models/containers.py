@@ -5,6 +5,7 @@ import json
 import re
 import threading
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -73,6 +74,12 @@ def unpack(data: bytes, source: object) -> Contents:
     meta = top.get("meta")
     dataset_meta = meta.get("dataset_meta") if isinstance(meta, dict) else None
     return Contents(tensors, {}, dataset_meta if isinstance(dataset_meta, dict) else {})
+
+
+def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """Return a safetensors file."""
+    plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    return safetensors.torch.save(plain, metadata or None)
 
 
 def _unpack_safetensors(data: bytes, source: object) -> Contents:

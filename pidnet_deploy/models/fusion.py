@@ -99,12 +99,13 @@ def fuse(model: PIDNet) -> PIDNet:
             _fold(unit, unit.conv)
 
     fused.fork = MergedFork(cast(Fork, fused.fork))
-    fused.pag3, fused.pag4 = MergedPag(cast(Pag, fused.pag3)), MergedPag(cast(Pag, fused.pag4))
+    if isinstance(fused.pag3, Pag):
+        fused.pag3, fused.pag4 = MergedPag(fused.pag3), MergedPag(cast(Pag, fused.pag4))
     if isinstance(fused.bag, LightBag):
         fused.bag = bag = MergedLightBag(fused.bag)
         _fold(fused.head.hidden, bag.mix.conv)
-    else:
-        mix = cast(Bag, fused.bag).mix
+    elif isinstance(fused.bag, Bag):
+        mix = fused.bag.mix
         _fold_through_blend(mix, fused)
         _fold(fused.head.hidden, mix.conv)
     _fold(fused.head.scores, fused.head.hidden.conv)

@@ -36,15 +36,35 @@ class Pag(nn.Module):
         return attend(detail, self.query(detail), self.key(value), value)
 
 
-class BoundaryAdd(nn.Module):
-    """Add context to the boundary branch."""
+class Addition(nn.Module):
+    """Add context to the boundary branch, or to the detail branch in place of Pag."""
 
-    def __init__(self, context: int, boundary: int) -> None:
+    def __init__(self, context: int, width: int, kernel: int = 1) -> None:
         super().__init__()
-        self.lateral = ConvBn(context, boundary, 3)
+        self.lateral = ConvBn(context, width, kernel)
 
-    def forward(self, boundary: Tensor, context: Tensor) -> Tensor:
-        return (upsample(self.lateral(context), boundary) + boundary).relu_()
+    def forward(self, branch: Tensor, context: Tensor) -> Tensor:
+        return (upsample(self.lateral(context), branch) + branch).relu_()
+
+
+class NoLateral(nn.Module):
+    """Leave the detail branch to itself."""
+
+    def __init__(self, context: int, detail: int) -> None:
+        super().__init__()
+
+    def forward(self, detail: Tensor, context: Tensor) -> Tensor:
+        return detail.relu_()
+
+
+class Sum(nn.Module):
+    """Add the three branches, in place of Bag."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+    def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
+        return detail + boundary + upsample(context, detail)
 
 
 class Bag(nn.Module):

@@ -13,6 +13,8 @@ from pidnet_deploy.limits import MAX_MODEL_BYTES
 from pidnet_deploy.models.variants import find_variant
 from pidnet_deploy.progress import bar
 
+_OPENMMLAB = "https://download.openmmlab.com/mmsegmentation/v0.5"
+
 
 @dataclass(frozen=True)
 class Download:
@@ -24,8 +26,7 @@ class Download:
 
 def _openmmlab(variant: str, stamp: str, digest: str) -> Download:
     run = f"pidnet-{variant}_2xb6-120k_1024x1024-cityscapes"
-    base = "https://download.openmmlab.com/mmsegmentation/v0.5/pidnet"
-    return Download(f"{base}/{run}/{run}_{stamp}-{digest}.pth", digest)
+    return Download(f"{_OPENMMLAB}/pidnet/{run}/{run}_{stamp}-{digest}.pth", digest)
 
 
 DOWNLOADS = {
@@ -37,7 +38,14 @@ DOWNLOADS = {
         ),
         "m": _openmmlab("m", "20230301_143452", "f9bcdbf3"),
         "l": _openmmlab("l", "20230303_114514", "0783ca6b"),
-    }
+    },
+    "imagenet": {
+        variant: Download(
+            f"{_OPENMMLAB}/pretrain/pidnet/pidnet-{variant}_imagenet1k_20230306-{digest}.pth",
+            digest,
+        )
+        for variant, digest in (("s", "715e6273"), ("m", "39893c52"), ("l", "67889109"))
+    },
 }
 NAMES = (*DOWNLOADS, RANDOM)
 
@@ -60,6 +68,8 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
         variant = variant or "s"
         return Source(Weights(RANDOM, sha256(f"{RANDOM} {variant}".encode())), variant, None, b"")
     if name in DOWNLOADS:
+        if (variant or "s") not in DOWNLOADS[name]:
+            raise PidnetError(f"there are no {name} weights for the variant {variant}")
         file, data = _fetch(DOWNLOADS[name][variant or "s"], progress)
         return Source(Weights(name, sha256(data)), variant, file, data)
     file = Path(weights)

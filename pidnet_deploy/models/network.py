@@ -5,17 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pidnet_deploy.card import Card
-from pidnet_deploy.models.junctions import Bag, BoundaryAdd, LightBag, Pag
+from pidnet_deploy.card import MEAN, STD, Card
+from pidnet_deploy.models.junctions import Addition, Bag, LightBag, NoLateral, Pag, Sum
 from pidnet_deploy.models.layers import BasicBlock, Bottleneck, ConvBn, Head, stage
 from pidnet_deploy.models.pyramid import Dappm, Pappm
 from pidnet_deploy.models.variants import Variant
 
 
-def normalise(pixels: Tensor, card: Card) -> Tensor:
+def normalise(pixels: Tensor, card: Card | None = None, *, channels_last: bool = False) -> Tensor:
     """Turn uint8 NHWC images into the network's input."""
-    mean, std = torch.tensor([card.mean, card.std], device=pixels.device)[..., None, None]
-    return pixels.permute(0, 3, 1, 2).contiguous().float().div_(255).sub_(mean).div_(std)
+    statistics = [card.mean, card.std] if card else [MEAN, STD]
+    mean, std = torch.tensor(statistics, device=pixels.device)[..., None, None]
+    planes = pixels.permute(0, 3, 1, 2)
+    return (planes if channels_last else planes.contiguous()).float().div_(255).sub_(mean).div_(std)
 
 
 class Heads(NamedTuple):
@@ -52,6 +54,8 @@ class PIDNet(nn.Module):
         c, depth = variant.width, variant.depth
         edge = 2 * c if variant.wide_boundary else c
         pyramid = {"pappm": Pappm, "dappm": Dappm}[variant.pyramid]
+        lateral = {"pag": Pag, "add": Addition, "none": NoLateral}[variant.lateral]
+        fusion = {"light-bag": LightBag, "bag": Bag, "add": Sum}[variant.fusion]
 
         self.stem = nn.Sequential(
             ConvBn(3, c, 3, 2, relu=True, bias=True),
@@ -66,24 +70,24 @@ class PIDNet(nn.Module):
         self.context3 = stage(2 * c, 4 * c, variant.context_depth, 2, relu=True)
         self.context4 = stage(4 * c, 8 * c, variant.context_depth, 2, relu=True)
         self.context5 = nn.Sequential(Bottleneck(8 * c, 16 * c, 2), Bottleneck(16 * c, 16 * c))
-        self.pyramid = pyramid(16 * c, variant.pyramid_width, 4 * c)
+        self.pyramid = pyramid(16 * c, variant.pyramid_width, 4 * c, variant.widest_pool)
 
         self.detail3 = stage(2 * c, 2 * c, depth - 1, relu=False)
-        self.pag3: nn.Module = Pag(4 * c, 2 * c)
+        self.pag3: nn.Module = lateral(4 * c, 2 * c)
         self.detail4 = stage(2 * c, 2 * c, depth, relu=False)
-        self.pag4: nn.Module = Pag(8 * c, 2 * c)
+        self.pag4: nn.Module = lateral(8 * c, 2 * c)
         self.detail5 = Bottleneck(2 * c, 4 * c)
 
-        self.boundary_add3 = BoundaryAdd(4 * c, edge)
+        self.boundary_add3 = Addition(4 * c, edge, 3)
         self.boundary4 = (
             BasicBlock(edge, 2 * c, relu=False)
             if variant.wide_boundary
             else Bottleneck(edge, 2 * c)
         )
-        self.boundary_add4 = BoundaryAdd(8 * c, 2 * c)
+        self.boundary_add4 = Addition(8 * c, 2 * c, 3)
         self.boundary5 = Bottleneck(2 * c, 4 * c)
 
-        self.bag: nn.Module = {"light-bag": LightBag, "bag": Bag}[variant.fusion](4 * c)
+        self.bag: nn.Module = fusion(4 * c)
         self.head = Head(4 * c, variant.head_width, classes)
         self.detail_head = Head(2 * c, variant.head_width, classes) if auxiliary else None
         self.boundary_head = Head(2 * c, c, 1) if auxiliary else None

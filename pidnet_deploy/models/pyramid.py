@@ -11,10 +11,12 @@ WINDOWS = ((5, 2), (9, 4), (17, 8))  # size and stride; the last path pools the 
 class Pyramid(nn.Module):
     """What PAPPM and DAPPM share: the pooled paths, the compression and the shortcut."""
 
-    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
+    def __init__(self, inputs: int, inner: int, outputs: int, widest_pool: bool) -> None:
         super().__init__()
         windows = [nn.AvgPool2d(size, stride, size // 2) for size, stride in WINDOWS]
-        self.pools = nn.ModuleList([*windows, nn.AdaptiveAvgPool2d(1)])
+        self.pools = nn.ModuleList(
+            [*(windows if widest_pool else windows[:-1]), nn.AdaptiveAvgPool2d(1)]
+        )
         self.base = BnReluConv(inputs, inner, 1)
         self.scales = nn.ModuleList(BnReluConv(inputs, inner, 1) for _ in self.pools)
         self.compress = BnReluConv(inner * (len(self.pools) + 1), outputs, 1)
@@ -34,8 +36,8 @@ class Pyramid(nn.Module):
 class Pappm(Pyramid):
     """Refine all the scales at once, in one grouped conv."""
 
-    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
-        super().__init__(inputs, inner, outputs)
+    def __init__(self, inputs: int, inner: int, outputs: int, widest_pool: bool) -> None:
+        super().__init__(inputs, inner, outputs, widest_pool)
         paths = len(self.pools)
         self.mix = BnReluConv(inner * paths, inner * paths, 3, groups=paths)
 
@@ -46,8 +48,8 @@ class Pappm(Pyramid):
 class Dappm(Pyramid):
     """Refine each scale on top of the one before."""
 
-    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
-        super().__init__(inputs, inner, outputs)
+    def __init__(self, inputs: int, inner: int, outputs: int, widest_pool: bool) -> None:
+        super().__init__(inputs, inner, outputs, widest_pool)
         self.mix = nn.ModuleList(BnReluConv(inner, inner, 3) for _ in self.pools)
 
     def refine(self, base: Tensor, scales: list[Tensor]) -> list[Tensor]:

@@ -1,8 +1,11 @@
 """The table of network sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec.structs import asdict
+
+from pidnet_deploy.card import Switches
 from pidnet_deploy.errors import PidnetError
 
 
@@ -16,15 +19,27 @@ class Variant:
     context_depth: int  # blocks in each stage of the context branch
     pyramid: Literal["pappm", "dappm"]
     pyramid_width: int
-    fusion: Literal["light-bag", "bag"]
+    fusion: Literal["add", "light-bag", "bag"]
     head_width: int
     wide_boundary: bool  # basic blocks of width 2C, in place of a narrow block and a bottleneck
+    lateral: Literal["none", "add", "pag"] = "pag"
+    widest_pool: bool = True
+
+    @property
+    def base(self) -> str:
+        """Name the size: s, m or l."""
+        return self.name.partition("-")[0]
+
+    def switched(self, switches: Switches) -> "Variant":
+        """Apply an ablation."""
+        return replace(self, **{k: v for k, v in asdict(switches).items() if v is not None})
 
 
 VARIANTS = {
     "s": Variant("s", 32, 2, 3, "pappm", 96, "light-bag", 128, False),
     "m": Variant("m", 64, 2, 3, "pappm", 96, "light-bag", 128, False),
     "l": Variant("l", 64, 3, 4, "dappm", 112, "bag", 256, True),
+    "s-simple": Variant("s-simple", 32, 2, 3, "pappm", 96, "add", 128, False, lateral="add"),
 }
 
 

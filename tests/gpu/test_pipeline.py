@@ -95,6 +95,7 @@ def test_a_plan_gives_the_cpus_masks_at_any_size(build_engine, small_onnx):
         results += [gpu.predict(image[..., ::-1], bgr=True) for image in IMAGES]
         with ThreadPoolExecutor(3) as threads:
             results += threads.map(gpu.predict, IMAGES)
+        assert_best_class(results[4].mask, gpu.logits(IMAGES[4]))
     gc.collect()
     assert all(laps.seconds.values())
     assert_as_on_the_cpu(small_onnx, IMAGES * 3, [result.mask for result in results])

@@ -1,0 +1,63 @@
+"""pidnet-train"""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pidnet_deploy.cli import shell
+from pidnet_deploy.training import train
+from pidnet_deploy.training.recipe import NAMES, resolve_recipe
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = shell.Parser(
+        prog="pidnet-train", description="Train PIDNet on a folder of images and masks."
+    )
+    add = parser.add_argument
+    add("--data", required=True, metavar="D", help="a data set; docs/train.md lists the layouts")
+    add("--variant", metavar="{s,m,l,s-simple}", help="default: that of --weights, or s")
+    add("--recipe", metavar="FILE", help=f"a TOML file, or one of {', '.join(NAMES)}")
+    add(
+        "--weights",
+        metavar="W",
+        help="a checkpoint to start from, or cityscapes, imagenet or random",
+    )
+    add("--classes", metavar="FILE", help="one class a line (default: numbers, from the masks)")
+    add("--epochs", type=int, metavar="N", help="default: the recipe's, or 100")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="over all processes (default: the recipe's, or 8)",
+    )
+    add("--seed", type=int, metavar="N")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if torch has one)")
+    add("--resume", action="store_true", help="continue the run in DIR")
+    add("-o", dest="folder", metavar="DIR", help="default: runs/pidnet_<variant>")
+    return shell.run(parser, _train, argv)
+
+
+def _train(arguments: Namespace) -> int:
+    logger, handler = logging.getLogger("pidnet_deploy"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        done = train(**vars(arguments), progress=True)
+    finally:
+        logger.removeHandler(handler)
+    if os.environ.get("RANK", "0") == "0":
+        weights = shell.quote(done.best)
+        if resolve_recipe(arguments.recipe).task == "classification":
+            print(f"Wrote {done.best}: validation accuracy {done.score:.2f}")
+            print(f"Next: pidnet-train --weights {weights} --data D -o DIR")
+        else:
+            print(f"Wrote {done.best}: validation mIoU {done.score:.2f}")
+            print(f"Look at curves.svg and samples.png in {done.folder}")
+            print(f"Next: pidnet-export --weights {weights}")
+    return 0
+
+
+if __name__ == "__main__":  # for `torchrun -m pidnet_deploy.cli.train`
+    raise SystemExit(main())

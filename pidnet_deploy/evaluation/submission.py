@@ -1,0 +1,38 @@
+"""Masks in the form that Cityscapes' test server takes."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pidnet_deploy.card import Card
+from pidnet_deploy.classes import CITYSCAPES, canonical
+from pidnet_deploy.data.labels import CITYSCAPES_IDS
+from pidnet_deploy.data.layouts import Dataset
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.evaluation.parity import Case
+from pidnet_deploy.files import replacing
+from pidnet_deploy.images import Mask
+
+
+class Submission:
+    """Writes one grey PNG of label ids for each image, under the image's own name."""
+
+    def __init__(self, folder: Path, card: Card, dataset: Dataset | None) -> None:
+        ids = dict(zip(map(canonical, CITYSCAPES), CITYSCAPES_IDS, strict=True))
+        if dataset is None or {*map(canonical, card.classes)} != {*ids}:
+            raise PidnetError("--submission needs --data, and a model with Cityscapes' 19 classes")
+        if folder.resolve().is_relative_to(dataset.root.resolve()) or any(
+            sample.image.parent.resolve() == folder.resolve() for sample in dataset.samples
+        ):
+            raise PidnetError(f"{folder} is among the data; choose another --submission folder")
+        if len({sample.image.stem for sample in dataset.samples}) < len(dataset.samples):
+            raise PidnetError("two images have the same name, and their masks would too")
+        self._folder = folder
+        self._ids = np.array([ids[canonical(name)] for name in card.classes], np.uint8)
+
+    def add(self, case: Case, mask: Mask) -> None:
+        """Write one image's mask."""
+        assert case.file is not None
+        with replacing(self._folder / f"{case.file.stem}.png") as file:
+            Image.fromarray(self._ids[mask]).save(file, "PNG")

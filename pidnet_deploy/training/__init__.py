@@ -1,0 +1,58 @@
+"""Training. Only this module and `recipe` can be imported without torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pidnet_deploy.errors import require
+from pidnet_deploy.files import PathLike
+from pidnet_deploy.training.recipe import Recipe, resolve_recipe
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run. It can be passed wherever a path to weights can."""
+
+    folder: Path
+    best: Path
+    score: float | None  # on the validation images, in percent: mIoU, or a classifier's accuracy
+
+    def __fspath__(self) -> str:
+        return str(self.best)
+
+
+def train(
+    data: PathLike,
+    folder: PathLike | None = None,
+    *,
+    variant: str | None = None,
+    recipe: PathLike | Recipe | None = None,
+    weights: PathLike | None = None,
+    classes: PathLike | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    device: str | int | None = None,
+    progress: bool = False,
+) -> Trained:
+    """Train PIDNet. What it decides and measures goes to the `pidnet_deploy` logger, at INFO.
+
+    Args:
+        data: A data set, in any layout that the bench reads.
+        folder: Where the run goes; by default `runs/pidnet_<variant>`.
+        variant: By default that of `weights`, or else the recipe's.
+        recipe: A TOML file, the name of a packaged one, or a `Recipe`.
+        weights: A checkpoint or a weights name to start from.
+        classes: A file that names the classes. Otherwise the masks give their number.
+        epochs: In place of the recipe's, as are `batch_size` and `seed`.
+        resume: Continue the run in `folder`. Without this, an existing run is refused.
+        device: "cpu", "cuda" or "cuda:N"; by default a GPU if torch has one.
+        progress: Show bars on stderr.
+    """
+    settings = {"variant": variant, "weights": weights, "classes": classes}
+    resolved = resolve_recipe(recipe, **settings, epochs=epochs, batch_size=batch_size, seed=seed)
+    require("torch", "train")
+    require("safetensors", "train")
+    from pidnet_deploy.training.loop import run
+
+    return Trained(*run(resolved, Path(data), folder, resume, device, progress))

@@ -1,0 +1,110 @@
+"""A run's folder. Every file in it is replaced whole, and `resume.safetensors` is written last."""
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+from msgspec import Struct
+from PIL import Image
+from torch import Tensor
+
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import read_bytes, write_bytes
+from pidnet_deploy.images import Pixels
+from pidnet_deploy.models.containers import pack, unpack
+from pidnet_deploy.training.curves import Epoch, curves
+from pidnet_deploy.training.recipe import Recipe
+
+FORMAT_VERSION = 1
+_KEY = "pidnet_run"
+_PICTURE_WIDTH = 1500
+
+
+class Progress(Struct):
+    """How far a run has come, and what it was started with."""
+
+    recipe: Recipe
+    data: str  # a fingerprint
+    step: int = 0
+    losses: list[float] = []  # since the last epoch ended
+    history: list[Epoch] = []
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def best(self) -> float | None:
+        """Return the highest validation score so far."""
+        return max((epoch.score for epoch in self.history if epoch.score is not None), default=None)
+
+
+class Folder:
+    """Used by the first process only."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best, self.last, self.state = (
+            path / f"{n}.safetensors" for n in ("best", "last", "resume")
+        )
+
+    def check(self, resume: bool) -> None:
+        """Refuse to overwrite a run by accident."""
+        if not resume and any(file.exists() for file in (self.best, self.last, self.state)):
+            raise PidnetError(
+                f"{self.path} already holds a run; continue it with --resume, or choose another -o"
+            )
+        if resume and self.best.exists() and not self.state.exists():
+            raise PidnetError(
+                f"{self.state} is missing; start a new run with --weights {self.best}"
+            )
+
+    def claim(self, stack: ExitStack, resume: bool) -> None:
+        """Hold the folder until the stack closes, or the process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout as error:
+            raise PidnetError(f"another run is using {self.path}") from error
+        except OSError as error:
+            raise PidnetError(f"cannot write to {self.path}: {error.strerror}") from error
+        self.check(resume)
+        for left_by_a_kill in self.path.glob(".*.partial"):
+            left_by_a_kill.unlink()
+
+    def read_state(self) -> tuple[Progress, dict[str, Tensor]] | None:
+        """Return what was saved, if anything was."""
+        if not self.state.exists():
+            return None
+        contents = unpack(read_bytes(self.state), self.state)
+        try:
+            progress = msgspec.json.decode(contents.metadata.get(_KEY, ""), type=Progress)
+        except msgspec.DecodeError as error:
+            raise PidnetError(f"{self.state} is not the state of a run: {error}") from error
+        if progress.format_version != FORMAT_VERSION:
+            raise PidnetError(f"{self.state} is from a later release; upgrade pidnet-deploy")
+        return progress, contents.tensors
+
+    def write_state(self, progress: Progress, tensors: Mapping[str, Tensor]) -> None:
+        """Save the point from which --resume continues."""
+        write_bytes(self.state, pack(tensors, {_KEY: msgspec.json.encode(progress).decode()}))
+
+    def write_views(
+        self, history: Sequence[Epoch], metric: str, pictures: Sequence[Pixels]
+    ) -> None:
+        """Write what is there for people to look at."""
+        rows = [
+            f"{e.number},{e.loss:.6g},{'' if e.score is None else round(e.score, 4)}\n"
+            for e in history
+        ]
+        write_bytes(self.path / "history.csv", f"epoch,loss,{metric}\n{''.join(rows)}".encode())
+        write_bytes(self.path / "curves.svg", curves(history, metric).encode())
+        if pictures:
+            heights = [max(len(row) * _PICTURE_WIDTH // row.shape[1], 1) for row in pictures]
+            sheet = Image.new("RGB", (_PICTURE_WIDTH, sum(heights)))
+            for index, (row, height) in enumerate(zip(pictures, heights, strict=True)):
+                sheet.paste(
+                    Image.fromarray(row).resize((sheet.width, height)), (0, sum(heights[:index]))
+                )
+            sheet.save(file := io.BytesIO(), "PNG", compress_level=1)
+            write_bytes(self.path / "samples.png", file.getvalue())

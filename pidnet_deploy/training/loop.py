@@ -1,0 +1,188 @@
+"""A training run, from its first check to its last checkpoint."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import asdict, replace
+
+from pidnet_deploy.engines.driver import OUT_OF_MEMORY
+from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.files import PathLike, write_bytes
+from pidnet_deploy.models.containers import pack
+from pidnet_deploy.models.named import NAMES, locate
+from pidnet_deploy.models.variants import find_variant
+from pidnet_deploy.progress import bar
+from pidnet_deploy.training.batches import Batches
+from pidnet_deploy.training.curves import Epoch
+from pidnet_deploy.training.folder import Folder, Progress
+from pidnet_deploy.training.learner import Learner, last_step
+from pidnet_deploy.training.recipe import Recipe
+from pidnet_deploy.training.start import Start
+from pidnet_deploy.training.tasks import Classification, Segmentation, Task
+from pidnet_deploy.training.team import Team, join
+
+_log = logging.getLogger(__name__)
+_VALIDATIONS = 25
+_SECONDS_BETWEEN_SAVES = 60
+
+
+def run(
+    recipe: Recipe,
+    data: Path,
+    path: PathLike | None,
+    resume: bool,
+    device: str | int | None,
+    progress: bool,
+) -> tuple[Path, Path, float | None]:
+    """Train, and return the folder, the best checkpoint and its score."""
+    with join(device) as team, ExitStack() as stack:
+        show = progress and team.rank == 0
+        if team.rank:
+            logging.getLogger(__package__).setLevel(logging.ERROR)
+        recipe, start = _find_start(recipe, show)
+        variant = find_variant(str(recipe.variant))
+        folder = Folder(Path(path or f"runs/pidnet_{variant.name}"))
+        team.lead(lambda: folder.check(resume))
+        kind = Classification if recipe.task == "classification" else Segmentation
+        task = kind(recipe, variant.switched(recipe.network), data, show)
+        batches = Batches(task, recipe, team)
+        team.lead(lambda: folder.claim(stack, resume))
+
+        saved = team.lead(folder.read_state)
+        state = saved[0] if saved else Progress(recipe.public(), task.fingerprint)
+        _check_same_run(state, recipe, task, folder)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(recipe.seed)
+            model = task.build()
+        if start and not saved:
+            start.fill(model, task.classes)
+        learner = Learner(model, task, recipe, team)
+        if saved:
+            learner.restore(saved[1])
+            _log.info("Resuming at step %d.", state.step)
+        _log.info(
+            "PIDNet-%s on %s, in %s.", variant.name.upper(), team.device, learner.precision.upper()
+        )
+        try:
+            _Run(task, batches, learner, team, folder, state).finish(show)
+        except CheckError as error:
+            raise CheckError(
+                f"training stopped: {error}. The last good checkpoints are in {folder.path};"
+                " start again with a lower learning_rate"
+            ) from error
+        except torch.OutOfMemoryError as error:
+            raise PidnetError(OUT_OF_MEMORY) from error
+        return folder.path, folder.best, state.best
+
+
+def _find_start(recipe: Recipe, show: bool) -> tuple[Recipe, Start | None]:
+    """Read the weights to start from, and settle the variant."""
+    variant = recipe.variant and find_variant(recipe.variant)
+    if recipe.weights is None or recipe.weights.lower() == "random":
+        return replace(recipe, variant=variant.name if variant else "s"), None
+    named = recipe.weights.lower() in NAMES
+    start = Start(
+        locate(recipe.weights, variant.base if variant and named else None, progress=show)
+    )
+    if variant and variant.base != start.variant.base:
+        raise PidnetError(
+            f"{recipe.weights} holds PIDNet-{start.variant.name.upper()}, and cannot start"
+            f" PIDNet-{variant.name.upper()}"
+        )
+    return replace(recipe, variant=(variant or start.variant).name), start
+
+
+def _check_same_run(state: Progress, recipe: Recipe, task: Task, folder: Folder) -> None:
+    if state.data != task.fingerprint:
+        raise PidnetError(f"the run in {folder.path} was started on other data or other classes")
+    before, now = asdict(state.recipe), asdict(recipe.public())
+    if changed := [
+        name for name in now if name not in ("epochs", "weights") and before[name] != now[name]
+    ]:
+        raise PidnetError(
+            f"the run in {folder.path} was started with {changed[0]} = {before[changed[0]]}, not"
+            f" {now[changed[0]]}; resume it with the same options"
+        )
+    if recipe.epochs != state.recipe.epochs:
+        _log.info("The schedule changes from %d epochs to %d.", state.recipe.epochs, recipe.epochs)
+        state.recipe = replace(state.recipe, epochs=recipe.epochs)
+
+
+class _Run:
+    def __init__(
+        self,
+        task: Task,
+        batches: Batches,
+        learner: Learner,
+        team: Team,
+        folder: Folder,
+        state: Progress,
+    ) -> None:
+        self._task, self._batches, self._learner = task, batches, learner
+        self._team, self._folder, self._state = team, folder, state
+        self._saved_at = time.monotonic()
+
+    def finish(self, show: bool) -> None:
+        state, per_epoch = self._state, self._batches.per_epoch
+        planned = state.recipe.epochs * per_epoch
+        stop = last_step(state.recipe, planned)
+        between = -(-stop // (per_epoch * _VALIDATIONS))
+        if not state.step:
+            self._team.lead(self._save)
+        meter = bar("Training", show, total=stop, initial=state.step, unit="step", smoothing=0)
+        with closing(meter), closing(self._batches.between(state.step, stop)) as batches:  # type: ignore[type-var]
+            for batch in batches:
+                state.losses.append(self._learner.step(batch, state.step, planned))
+                state.step += 1
+                meter.set_postfix_str(f"loss {state.losses[-1]:.3f}", refresh=False)
+                meter.update()
+                if state.step % per_epoch == 0 or state.step == stop:
+                    epoch = -(-state.step // per_epoch)
+                    meter.clear()
+                    self._end_epoch(epoch, epoch % between == 0 or state.step == stop)
+                if state.step % min(per_epoch, 50) == 0:
+                    self._team.lead(self._save_if_due)
+
+    def _end_epoch(self, number: int, validate: bool) -> None:
+        state, task, team = self._state, self._task, self._team
+        score, best = None, state.best
+        if validate:
+            with torch.inference_mode():
+                share = range(team.rank, task.checks, team.size)
+                counts, pictures = task.count(self._learner.average, share, team.device)
+            score = task.score(team.total(counts))
+        state.history.append(Epoch(number, float(np.mean(state.losses)), score))
+        state.losses = []
+        if score is None:
+            return
+        _log.info(
+            "Epoch %d: loss %.3f, %s %.2f", number, state.history[-1].loss, task.metric, score
+        )
+
+        def write() -> None:
+            if best is None or score >= best:
+                write_bytes(self._folder.best, self._weights())
+            self._folder.write_views(state.history, task.metric, pictures)
+            self._save()
+
+        team.lead(write)
+
+    def _weights(self) -> bytes:
+        tensors = self._learner.average.state_dict()
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise CheckError(f"the weights are no longer finite at step {self._state.step}")
+        return pack(tensors, self._task.metadata)
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self._save()
+
+    def _save(self) -> None:
+        if self._state.step:
+            write_bytes(self._folder.last, self._weights())
+        self._folder.write_state(self._state, self._learner.state())
+        self._saved_at = time.monotonic()

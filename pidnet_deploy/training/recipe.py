@@ -1,0 +1,99 @@
+"""A recipe: every setting of a training run. docs/train.md describes the fields."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pidnet_deploy.card import Switches
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import PathLike, printable, read_text
+from pidnet_deploy.limits import MAX_SIDE, check_size
+
+PACKAGED = Path(__file__).with_name("recipes")
+NAMES = tuple(sorted(file.stem for file in PACKAGED.glob("*.toml")))
+
+Amount = Annotated[float, Meta(ge=0, le=1e6)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Scale = Annotated[float, Meta(ge=0.05, le=8)]
+Side = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
+
+
+class Losses(Struct, frozen=True, forbid_unknown_fields=True):
+    """The weights of the paper's extra losses. 0 turns one off."""
+
+    detail: Amount = 0.4  # l0
+    boundary: Amount = 20.0  # l1
+    boundary_aware: Amount = 1.0  # l3
+    ohem: bool = True
+    kept: Annotated[int, Meta(ge=1)] = 131_072  # pixels of a batch that OHEM keeps at least
+    class_weights: bool = False
+    edge_margin: Annotated[int, Meta(ge=0, le=64)] = 0
+
+
+class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
+    """The defaults suit a few hundred images of the user's own."""
+
+    task: Literal["segmentation", "classification"] = "segmentation"
+    variant: str | None = None
+    weights: str | None = None
+    classes: str | None = None
+    epochs: Annotated[int, Meta(ge=1, le=10**6)] = 100
+    batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 8  # BN needs two images after global pooling
+    seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
+    crop: tuple[Side, Side] | None = None
+    scales: tuple[Scale, Scale] = (0.5, 2.0)
+    flip: bool = True
+    colour_jitter: Share = 0.3
+    optimizer: Literal["sgd", "adamw"] = "adamw"
+    learning_rate: Annotated[float, Meta(gt=0)] = 2e-3
+    weight_decay: Amount = 0.05
+    schedule: Literal["poly", "step"] = "poly"
+    warmup: Share = 0.03
+    stop_below: Amount = 0.0
+    averaging: Share = 0.999
+    mixed_precision: bool = True
+    losses: Losses = Losses()
+    network: Switches = Switches()
+
+    def __post_init__(self) -> None:
+        if self.scales[0] > self.scales[1]:
+            raise ValueError("`scales` must be the least and then the most")
+        if self.losses.boundary_aware and not self.losses.boundary:
+            raise ValueError(
+                "`losses.boundary_aware` needs `losses.boundary`, which trains its head"
+            )
+        if self.stop_below >= self.learning_rate:
+            raise ValueError("`stop_below` must be less than `learning_rate`")
+        if self.crop:
+            check_size(*self.crop, "the crop")
+
+    def public(self) -> "Recipe":
+        """Return the recipe as files record it, with the folders left off its paths."""
+        weights, classes = (
+            path and printable(Path(path).name) for path in (self.weights, self.classes)
+        )
+        return msgspec.structs.replace(self, weights=weights, classes=classes)
+
+
+def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe:
+    """Read a recipe, and apply the arguments that are not None."""
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in overrides.items()
+        if value is not None
+    }
+    try:
+        if source is None or isinstance(source, Recipe):
+            fields = msgspec.to_builtins(source or Recipe())
+        else:
+            file = PACKAGED / f"{source}.toml" if source in NAMES else Path(source)
+            if not file.suffix and not file.exists():
+                raise PidnetError(f"{file} is neither a file nor a recipe ({', '.join(NAMES)})")
+            fields = msgspec.toml.decode("\n".join(read_text(file).splitlines()))
+        return msgspec.convert(fields | given, Recipe)
+    except msgspec.DecodeError as error:
+        where = f" {source}" if isinstance(source, str | os.PathLike) else ""
+        raise PidnetError(f"the recipe{where} or an option is wrong: {error}") from error

@@ -1,0 +1,210 @@
+"""What is learnt: the data, the network, the loss and the score."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pidnet_deploy.card import METADATA_KEY, Card, Size, Weights, format_size
+from pidnet_deploy.classes import read_classes
+from pidnet_deploy.data.labels import LabelReader, discover_classes
+from pidnet_deploy.data.layouts import class_folders
+from pidnet_deploy.data.survey import check_apart, survey, training_splits
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import sha256
+from pidnet_deploy.images import Pixels, to_pixels
+from pidnet_deploy.kernels.mask import decode_mask
+from pidnet_deploy.kernels.workers import Workers, usable_cores
+from pidnet_deploy.metrics import Confusion
+from pidnet_deploy.models.classifier import Classifier
+from pidnet_deploy.models.network import PIDNet, normalise
+from pidnet_deploy.models.variants import Variant
+from pidnet_deploy.result import Result
+from pidnet_deploy.training.augment import augment, centre_crop, classifier_crop
+from pidnet_deploy.training.losses import losses
+from pidnet_deploy.training.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+_LARGEST_DEFAULT_CROP = 512
+_SAMPLES = 4
+
+
+class Task(ABC):
+    """`item` runs in loader processes, so a task holds nothing that cannot be pickled."""
+
+    metric: str
+    images: int  # to train on
+    checks: int  # to validate on
+    fingerprint: str  # of the data, which must not change under a resumed run
+    classes: Sequence[str]
+    metadata: dict[str, str]  # for its checkpoints
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """Return a new network."""
+
+    @abstractmethod
+    def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
+        """Return an augmented uint8 image and its targets."""
+
+    @abstractmethod
+    def outputs(self, model: Any, pixels: Tensor) -> Any:
+        """Run the network in training."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
+        """Return the number to lower."""
+
+    @abstractmethod
+    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+        """Validate on some images. Return counts that add up across processes, and pictures."""
+
+    @abstractmethod
+    def score(self, counts: Tensor) -> float:
+        """Return the metric, in percent."""
+
+
+class Segmentation(Task):
+    """A class for each pixel."""
+
+    metric = "mIoU"
+
+    def __init__(self, recipe: Recipe, variant: Variant, data: Path, progress: bool) -> None:
+        self._recipe, self._variant = recipe, variant
+        train, validation = training_splits(data)
+        self._train, self._validation = train.samples, validation.samples
+        self.images, self.checks = len(self._train), len(self._validation)
+        both = train.joined(validation)
+        classes = read_classes(recipe.classes) if recipe.classes else discover_classes(both)
+        self._reader = LabelReader(both, classes)
+        seen, held = (
+            survey(samples, self._reader, usable_cores(), progress)
+            for samples in (self._train, self._validation)
+        )
+        check_apart(seen, held)
+        if not (seen.pixels.any() and held.pixels.any()):
+            raise PidnetError(f"every pixel of a split of {data} is void")
+        self.classes = tuple(classes)
+        self.fingerprint = sha256(
+            repr([sorted(seen.hashes), seen.pixels.tolist(), classes]).encode()
+        )
+        height, width = (min(max(side, 64), _LARGEST_DEFAULT_CROP) for side in seen.usual_size)
+        self.crop: Size = recipe.crop or (height, width)
+        # A gentle preference for rare classes: on Cityscapes this spans about 0.85 to 1.15.
+        rarity = 1 / np.log(np.maximum(seen.pixels, 1000))
+        self._class_weights = torch.tensor(rarity / rarity.mean()).float()
+        self.card = Card(
+            variant=variant.name,
+            classes=self.classes,
+            palette=tuple(classes.values()),
+            size=seen.usual_size,
+            weights=Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
+            network=recipe.network,
+            recipe=msgspec.to_builtins(recipe.public()),
+        )
+        self.metadata = {METADATA_KEY: self.card.to_json()}
+        _log.info("Training on %s. Validating on %s.", train.describe(), validation.describe())
+        _log.info("%d classes, in crops of %s.", len(classes), format_size(self.crop))
+        if absent := [name for name, n in zip(classes, seen.pixels, strict=True) if not n]:
+            _log.warning("No training pixel has the class %s.", ", ".join(absent[:20]))
+
+    def build(self) -> nn.Module:
+        model = PIDNet(self._variant, len(self.classes))
+        settings = self._recipe.losses
+        for head, used in (
+            (model.detail_head, settings.detail),
+            (model.boundary_head, settings.boundary),
+        ):
+            assert head is not None
+            head.requires_grad_(bool(used))
+        return model
+
+    def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
+        return augment(*self._reader.read_pair(self._train[index]), self.crop, self._recipe, rng)
+
+    def outputs(self, model: Any, pixels: Tensor) -> Any:
+        return model.forward_heads(normalise(pixels, self.card, channels_last=True))
+
+    def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
+        labels, edges = targets
+        settings = self._recipe.losses
+        weights = self._class_weights.to(labels.device) if settings.class_weights else None
+        return losses(outputs, labels, edges, settings, weights).total(settings)
+
+    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+        confusion, pictures, workers = Confusion(len(self.classes)), [], Workers(1)
+        shown = indices[:: max(len(indices) // _SAMPLES, 1)][:_SAMPLES]
+        for index in indices:
+            image, labels = self._reader.read_pair(self._validation[index])
+            pixels = torch.tensor(image, device=device)[None]
+            logits = model(normalise(pixels, self.card, channels_last=True))[0].cpu().numpy()
+            logits = np.nan_to_num(logits)  # a young average can overflow; it only scores badly
+            mask = decode_mask(logits, (image.shape[0], image.shape[1]), workers)
+            confusion.add(labels, mask)
+            if index in shown:
+                truth = Result(labels.clip(0).astype(np.uint8), image, self.card).overlay()
+                truth[labels < 0] = 0
+                pictures.append(np.hstack([image, truth, Result(mask, image, self.card).overlay()]))
+        return torch.from_numpy(confusion.counts), pictures
+
+    def score(self, counts: Tensor) -> float:
+        confusion = Confusion(len(self.classes))
+        confusion.counts += counts.cpu().numpy()
+        return confusion.miou() or 0.0
+
+
+class Classification(Task):
+    """A class for each image, from a folder for each class."""
+
+    metric = "accuracy"
+
+    def __init__(self, recipe: Recipe, variant: Variant, data: Path, progress: bool) -> None:
+        self._recipe, self._variant, self._crop = recipe, variant, recipe.crop or (224, 224)
+        train, validation = (class_folders(data / split) for split in ("train", "val"))
+        if unknown := sorted(validation.keys() - train.keys()):
+            raise PidnetError(f"the class {unknown[0]} is in {data / 'val'} and not in train")
+        self.classes = tuple(train)
+        self._train, self._validation = (
+            [(str(file), n) for n, name in enumerate(train) for file in split.get(name, ())]
+            for split in (train, validation)
+        )
+        self.images, self.checks = len(self._train), len(self._validation)
+        self.fingerprint = sha256(
+            repr([(name, len(files)) for name, files in train.items()]).encode()
+        )
+        self.metadata = {}
+        _log.info("Training on %d images of %d classes.", self.images, len(train))
+
+    def build(self) -> nn.Module:
+        return Classifier(self._variant, len(self.classes))
+
+    def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
+        file, label = self._train[index]
+        return classifier_crop(to_pixels(file), self._crop, self._recipe, rng), label
+
+    def outputs(self, model: Any, pixels: Tensor) -> Any:
+        return model(normalise(pixels, channels_last=True))
+
+    def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs.float(), targets[0])
+
+    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+        right = 0
+        for start in range(0, len(indices), 64):
+            files, labels = zip(
+                *(self._validation[n] for n in indices[start : start + 64]), strict=True
+            )
+            pixels = torch.tensor(np.stack([centre_crop(to_pixels(f), self._crop) for f in files]))
+            guesses = self.outputs(model, pixels.to(device)).argmax(1).cpu()
+            right += int((guesses == torch.tensor(labels)).sum())
+        return torch.tensor([right, len(indices)]), []
+
+    def score(self, counts: Tensor) -> float:
+        return 100 * int(counts[0]) / int(counts[1])

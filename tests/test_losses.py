@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from pidnet_deploy.kernels.edges import edge_labels
+from pidnet_deploy.models.network import Heads
+from pidnet_deploy.training.augment import augment
+from pidnet_deploy.training.learner import last_step, learning_rate
+from pidnet_deploy.training.losses import losses
+from pidnet_deploy.training.recipe import Losses, Recipe, resolve_recipe
+
+seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+@pytest.fixture(scope="module")
+def authors(shared):
+    return np.load(shared / "reference" / "losses.npz")
+
+
+@pytest.mark.parametrize("kept", [2000, 30000])
+def test_the_losses_equal_the_authors(authors, kept):
+    heads = Heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
+    labels, settings = torch.tensor(authors["labels"].view(np.int8)), Losses(kept=kept)
+    terms = losses(heads, labels, torch.tensor(authors["edges"]), settings, None)
+    found = [terms.total(settings), 0.4 * terms.detail + terms.main, 20 * terms.boundary]
+    expected = [
+        authors[f"total_kept{kept}"],
+        authors[f"semantic_kept{kept}"],
+        authors["boundary_loss"],
+    ]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+
+
+def test_the_edges_equal_the_authors(authors):
+    np.testing.assert_array_equal([*map(edge_labels, authors["labels"])], authors["edges"])
+
+
+@given(seeds, st.integers(1, 400), st.booleans())
+def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted):
+    heads = Heads(
+        *(torch.tensor(rng.normal(0, 5, (2, n, 3, 4))).float().requires_grad_() for n in (3, 3, 1))
+    )
+    labels = torch.tensor(rng.integers(-1, 3, (2, 13, 17)))
+    edges = torch.tensor(rng.random((2, 13, 17)) < 0.2)
+    weights = torch.tensor([0.8, 1.0, 1.2]) if weighted else None
+    settings = Losses(kept=kept)
+    found = losses(heads, labels, edges, settings, weights).total(settings)
+
+    detail, main, boundary = (
+        functional.interpolate(head, (13, 17), mode="bilinear", align_corners=True)
+        for head in heads
+    )
+
+    def ohem(among):
+        each = functional.cross_entropy(main, labels, weights, ignore_index=-1, reduction="none")[
+            among
+        ]
+        chance = main.softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0][among]
+        if not len(each):
+            return 0
+        hard = chance < max(0.9, chance.sort().values[min(kept, len(chance) - 1)])
+        return each[hard].sum() / max(hard.sum(), 1)
+
+    balance = torch.where(edges, 1 - edges.float().mean(), edges.float().mean())
+    expected = (
+        0.4
+        * functional.cross_entropy(
+            detail, labels, weights, ignore_index=-1, reduction="none"
+        ).mean()
+        + 20 * functional.binary_cross_entropy_with_logits(boundary[:, 0], edges.float(), balance)
+        + ohem(labels >= 0)
+        + ohem((labels >= 0) & (boundary[:, 0].sigmoid() > 0.8))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    gradients = (torch.autograd.grad(total, heads) for total in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_an_all_void_crop_and_no_predicted_boundary_give_zero():
+    heads = Heads(torch.zeros(2, 3, 2, 2), torch.zeros(2, 3, 2, 2), torch.full((2, 1, 2, 2), -9.0))
+    edges = torch.zeros(2, 9, 9)
+    assert losses(heads, torch.full((2, 9, 9), -1), edges, Losses(), None) == (0, 0, 0, 0)
+    terms = losses(heads, torch.zeros(2, 9, 9), edges, Losses(ohem=False), None)
+    assert (terms.boundary_aware, float(terms.main)) == (0, pytest.approx(np.log(3)))
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 40), st.sampled_from([0, 6]))
+def test_edges_equal_opencvs(rng, height, width, margin):
+    cv2 = pytest.importorskip("cv2")
+    ids = rng.choice(np.array([0, 1, 2, 7, 255], np.uint8), (14, 14)).repeat(3, 0).repeat(3, 1)
+    ids = np.where(rng.random(ids.shape) < 0.05, np.uint8(3), ids)[:height, :width].copy()
+    expected = np.zeros_like(ids)
+    inside = np.s_[margin : max(height - margin, 0), margin : max(width - margin, 0)]
+    expected[inside] = cv2.Canny(ids, 0.1, 0.2)[inside]
+    np.testing.assert_array_equal(
+        edge_labels(ids, margin), cv2.dilate(expected, np.ones((4, 4))) > 0
+    )
+
+
+@given(seeds, st.integers(1, 90), st.integers(1, 90))
+def test_a_crop_keeps_its_labels_on_its_pixels(rng, height, width):
+    labels = (np.add.outer(np.arange(height) // 20, np.arange(width) // 20) % 2).astype(np.int16)
+    image = np.repeat(255 * labels.astype(np.uint8)[..., None], 3, 2)
+    pixels, ids, edges = augment(image, labels, (48, 64), Recipe(colour_jitter=0), rng)
+    assert pixels.shape[:2] == ids.shape == edges.shape == (48, 64)
+    assert (pixels[ids < 0] == 114).all()
+    assert not edges[ids < 0].any()
+    clear = (ids >= 0) & (edges == 0)
+    assert ((pixels[..., 0] > 127) == ids)[clear].all()
+
+
+def test_the_papers_schedules():
+    camvid, imagenet = resolve_recipe("camvid"), resolve_recipe("imagenet")
+    assert learning_rate(camvid, 500, 1000) == pytest.approx(1e-3 * 0.5**0.9)
+    assert last_step(camvid, 1000) == 538
+    assert [learning_rate(imagenet, n, 90) for n in (29, 30, 60)] == pytest.approx(
+        [0.1, 0.01, 0.001]
+    )
