@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from pidnet_deploy.card import Card, Colour
 from pidnet_deploy.class_files import read_rows
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike
+from pidnet_deploy.files import PathLike, as_path
 from pidnet_deploy.limits import check_class_count
 
 Classes = dict[str, Colour]  # in id order
+ClassList = PathLike | Sequence[str]  # a file, the name of a built-in list, or the names
 
 CITYSCAPES: Classes = {
     "road": (128, 64, 128),
@@ -116,12 +116,16 @@ def with_colours(names: Sequence[str], colours: Sequence[Colour | None], source:
     }
 
 
-def read_classes(source: PathLike, count: int | None = None) -> Classes:
+def read_classes(source: ClassList, count: int | None = None) -> Classes:
     """Return a built-in list or a file's, which must have `count` classes if that is given."""
     classes = BUILT_IN.get(str(source).lower())
-    if classes is None:
-        names, colours = zip(*read_rows(Path(source)), strict=True)
-        classes = with_colours(names, colours, source)
+    if isinstance(source, list | tuple):
+        check_class_count(len(source), "`classes`")
+        names, source = [*map(str, source)], "`classes`"
+        classes = with_colours(names, [None] * len(names), source)
+    elif classes is None:
+        rows = read_rows(as_path(source, "`classes`"))
+        classes = with_colours([row.name for row in rows], [row.colour for row in rows], source)
     check_class_count(len(classes), str(source))
     if count not in (None, len(classes)):
         raise PidnetError(
@@ -131,7 +135,7 @@ def read_classes(source: PathLike, count: int | None = None) -> Classes:
     return classes
 
 
-def rename_classes(card: Card, source: PathLike | None) -> Card:
+def rename_classes(card: Card, source: ClassList | None) -> Card:
     """Apply a `--classes` argument to a card."""
     if source is None:
         return card

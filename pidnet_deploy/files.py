@@ -2,16 +2,26 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 PathLike = str | os.PathLike[str]
+Kind = Literal["saved baseline", "checkpoint", "plan", "ONNX file", "image"]
+
+_STARTS: dict[Kind, bytes] = {
+    "saved baseline": rb"PK.{28}[0-9a-f]{64}\.png",
+    "checkpoint": rb'PK|\x80[\x02-\x05]|.{8}\{"',
+    "plan": rb".trt",
+    "ONNX file": rb"\x08",
+    "image": rb"\x89PNG|\xff\xd8\xff",
+}
 
 
 def read_bytes(path: Path, limit: int = MAX_MODEL_BYTES) -> bytes:
@@ -47,14 +57,39 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def check_output(path: Path, *inputs: object) -> None:
-    """Refuse, before the work starts, an output that is a folder or one of the inputs."""
-    if path.is_dir():
-        raise PidnetError(f"cannot write {path}: it is a folder; name a file")
+def as_path(value: object, what: str) -> Path:
+    """Validate an argument that names a file."""
+    if not isinstance(value, str | os.PathLike):
+        raise PidnetError(f"{what} must be a path or a name, not {type(value).__name__}")
+    return Path(value)
+
+
+def sniff(data: bytes) -> Kind | None:
+    """Tell a file's kind from its first bytes."""
+    return next((kind for kind, start in _STARTS.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
+    """Return where a file of some kind is to go, or refuse before the work starts.
+
+    A command replaces its own earlier output, but no input and no file that is something else.
+    """
+    path = as_path(value, "the output")
+    if os.path.isdir(path) or str(value).endswith(("/", os.sep)):
+        raise PidnetError(f"cannot write {value}: it is a folder; name a file")
+    if blocker := next(filter(os.path.isfile, path.parents), None):
+        raise PidnetError(f"cannot write {path}: {blocker} is a file, not a folder")
     for source in inputs:
         with suppress(OSError):  # one of the two does not exist
             if isinstance(source, str | os.PathLike) and path.samefile(source):
                 raise PidnetError(f"writing {path} would overwrite an input; choose another name")
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            if (found := sniff(file.read(128))) not in (None, kind):
+                raise PidnetError(
+                    f"writing would overwrite the {found} {path}; choose another name"
+                )
+    return path
 
 
 @contextmanager

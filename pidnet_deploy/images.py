@@ -46,7 +46,7 @@ def to_pixels(image: ImageLike) -> Pixels:
         check_size(image.height, image.width, "the image")
         try:
             return _from_pillow(ImageOps.exif_transpose(image), "the image")
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise PidnetError(f"cannot read the image: {summary(error)}") from error
     if isinstance(image, np.ndarray):
         return _from_array(image)

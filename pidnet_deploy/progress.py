@@ -5,9 +5,10 @@ from typing import Any
 
 
 def bar(description: str, show: bool, iterable: Any = None, **options: Any) -> Any:
-    """Return a tqdm bar. In a log file it is redrawn only now and then."""
+    """Return a tqdm bar."""
     from tqdm import tqdm
 
-    interval = 0.1 if sys.stderr and sys.stderr.isatty() else 10
-    options = {"leave": False, "mininterval": interval, **options}
+    # A log cannot redraw a line, so there a bar starts late, ticks slowly and ends its line.
+    terminal = sys.stderr and sys.stderr.isatty()
+    options = ({"leave": False} if terminal else {"delay": 3, "mininterval": 10}) | options
     return tqdm(iterable, description, disable=not show, **options)

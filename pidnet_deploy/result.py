@@ -32,7 +32,7 @@ class Result:
 
     def overlay(self, alpha: float = 0.5) -> Pixels:
         """Return the image with the colours laid over it, in the image's channel order."""
-        if not 0 <= alpha <= 1:
+        if not (isinstance(alpha, float | int | np.number) and 0 <= alpha <= 1):
             raise PidnetError(f"alpha must be from 0 to 1, not {alpha}")
         share = round(alpha * 256)
         mixed = np.multiply(self.colours(), share, dtype=np.uint16)

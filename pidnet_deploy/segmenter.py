@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from pidnet_deploy.card import Card, Precision, Size
-from pidnet_deploy.classes import rename_classes
+from pidnet_deploy.classes import ClassList, rename_classes
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Engine, Laps
 from pidnet_deploy.engines.select import open_engine
@@ -16,7 +16,7 @@ from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.files import PathLike
 from pidnet_deploy.images import ImageLike, Mask, Pixels
 from pidnet_deploy.kernels.reference import NOT_FINITE, Logits
-from pidnet_deploy.limits import MAX_BATCH, MAX_PIXELS, check_size
+from pidnet_deploy.limits import MAX_BATCH, MAX_PIXELS, checked_size
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.result import Result
 
@@ -32,7 +32,7 @@ class Segmenter:
         threads: By default every core that the process may use.
         size: For a checkpoint or a dynamic file, a (height, width) to resize images to.
         variant: Chooses among named weights.
-        classes: A file that names the classes, or the name of a built-in list.
+        classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr while weights download or GPU kernels compile.
     """
 
@@ -46,7 +46,7 @@ class Segmenter:
         threads: int | None = None,
         size: Size | None = None,
         variant: str | None = None,
-        classes: PathLike | None = None,
+        classes: ClassList | None = None,
         progress: bool = False,
     ) -> None:
         artefact = Artefact(locate(model, variant, progress=progress))
@@ -93,8 +93,7 @@ class Segmenter:
 
     def buffer(self, height: int, width: int) -> Pixels:
         """Return an image array to fill. It is pinned where that saves the engine a copy."""
-        check_size(height, width, "the buffer")
-        return self._engine.buffer((height, width))
+        return self._engine.buffer(checked_size((height, width)))
 
     def close(self) -> None:
         """Release the engine. Results stay valid."""
@@ -123,7 +122,8 @@ class Segmenter:
         return self._engine.accept(image)
 
     def _run(self, frames: Iterable[ImageLike], bgr: bool, most: int) -> Iterator[Result]:
-        if isinstance(frames, str | os.PathLike) or getattr(frames, "ndim", 4) != 4:
+        single = isinstance(frames, str) or getattr(frames, "ndim", 4) != 4
+        if single or not (isinstance(frames, Iterable) or hasattr(frames, "__getitem__")):
             raise PidnetError("pass a list or an iterator of images; use predict() for just one")
         under_way: deque[tuple[list[Pixels], Callable[[], list[Mask]]]] = deque()
 

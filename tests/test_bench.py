@@ -126,6 +126,8 @@ def test_the_authors_class_order_on_segnets_masks(trained, few_camvid, capsys):
         (["--data", "uneven"], "is 3x3, and its image is 8x8"),
         (["--max-miou-drop", "nan"], "--max-miou-drop"),
         (["--split", "val"], "needs --data"),
+        (["--max-miou-drop", "0.1"], "needs labels"),
+        (["--json", "uneven/masks/a.png"], "overwrite the image"),
         (["--json", "m.onnx"], "overwrite"),
     ],
 )

@@ -84,6 +84,13 @@ def test_loading_is_strict(authors, change, cause):
         load_model("w.pt")
 
 
+def test_damage_inside_the_tensors_is_found(trained, capsys):
+    data = bytearray(trained.read_bytes())
+    data[8_000_000:8_000_064] = bytes(64)
+    Path("w.pt").write_bytes(data)
+    assert "damaged" in refused(capsys, "export", "--weights", "w.pt")
+
+
 def test_no_code_from_the_file_runs(tmp_path):
     class Payload:
         def __reduce__(self):

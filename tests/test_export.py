@@ -5,9 +5,10 @@ import onnx
 import onnxruntime
 import pytest
 
-from pidnet_deploy import CheckError, PidnetError, export_onnx, load_model
+from pidnet_deploy import CheckError, PidnetError, export_onnx, load_model, save_model
 from pidnet_deploy.export import convert
 from pidnet_deploy.export.graph import parse_model
+from pidnet_deploy.models.named import find_original
 from pidnet_deploy.scene import street_scene
 from tests.support import command, python, refused, torch_logits, torch_mask
 
@@ -111,6 +112,7 @@ def test_weights_too_large_for_fp16_are_refused():
         (["--weights", "citiscapes"], "cityscapes"),
         (["--classes", "camvid"], "11 classes"),
         (["-o", "."], "folder"),
+        (["-o", "new/"], "folder"),
         (["--size", "8x8", "-o", "pidnet_s.onnx/inside.onnx"], "cannot write"),
     ],
 )
@@ -122,3 +124,31 @@ def test_bad_arguments(capsys, arguments, cause):
 def test_the_weights_are_never_overwritten(trained, capsys):
     Path("w.pt").write_bytes(trained.read_bytes())
     assert "overwrite" in refused(capsys, "export", "--weights", "w.pt", "-o", "./w.pt")
+    assert "the checkpoint w.pt" in refused(capsys, "export", "--weights", "random", "-o", "w.pt")
+
+
+def test_a_changed_model_is_not_passed_off_as_its_checkpoint():
+    model = load_model("random")
+    assert export_onnx(model, size=(32, 32)).card.weights == model.card.weights
+    model.head.scores.conv.bias.data += 1
+    done = export_onnx(model, size=(32, 32))
+    with pytest.raises(PidnetError, match="save_model"):
+        find_original(done.card, done.path, None, False)
+    save_model(model, "tuned.safetensors")
+    assert find_original(done.card, done.path, "tuned.safetensors", False).file
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: load_model(None),
+        lambda: load_model("random", classes=5),
+        lambda: load_model("random", classes=["too", "few"]),
+        lambda: save_model("w.safetensors", load_model("random")),
+        lambda: export_onnx({}),
+        lambda: export_onnx("random", size=360),
+    ],
+)
+def test_arguments_of_the_wrong_type_get_our_error(call):
+    with pytest.raises(PidnetError):
+        call()

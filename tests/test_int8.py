@@ -275,12 +275,14 @@ def test_rounding_errors_cancel(size, inputs, seed):
         (["--calib", "empty"], "--int8"),
         (["--int8", "--fp16"], "not allowed with"),
         (["--int8", "--calib", "empty"], "holds no images"),
+        (["--int8", "--calib", "masks"], "holds masks"),
         (["--int8", "--calib", "nowhere"], "does not exist"),
         (["--int8", "--calib", "broken"], "broken/a.jpg is not an image"),
     ],
 )
 def test_bad_calibration_input(capsys, arguments, cause):
     Path("empty").mkdir()
+    save(np.eye(9, dtype=np.uint8), "masks/a.png")
     Path("broken").mkdir()
     Path("broken/a.jpg").write_text("not a picture")
     Path("pidnet_s.onnx").write_text("an earlier export")

@@ -16,7 +16,7 @@ from pidnet_deploy.engines.profile import resolve_profile
 from pidnet_deploy.engines.trt import library
 from pidnet_deploy.export.graph import parse_model
 from pidnet_deploy.files import sha256
-from tests.support import command, python, refused
+from tests.support import command, damage, python, refused
 
 pytestmark = pytest.mark.no_gpu
 trt = pytest.importorskip("tensorrt_rtx")
@@ -141,6 +141,11 @@ def _here(small_onnx):
 )
 def test_bad_arguments_leave_the_earlier_plan(capsys, arguments, cause):
     assert cause in refused(capsys, "build_engine", *arguments)
+
+
+def test_weights_that_are_not_finite_build_no_plan(small_onnx, capsys):
+    damage(small_onnx, "nan.onnx", lambda weight: weight * float("nan"))
+    assert "NaN" in refused(capsys, "build_engine")
 
 
 def test_the_onnx_file_is_not_guessed(capsys):

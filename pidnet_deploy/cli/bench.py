@@ -10,7 +10,7 @@ from pidnet_deploy.cli import shell
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.engines.select import PlanNeedsGpuError
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import check_output, write_bytes
+from pidnet_deploy.files import output_path, write_bytes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,8 +50,8 @@ def _bench(arguments: Namespace) -> int:
 
     engine = Path(arguments.engine)
     inputs = (arguments.weights, arguments.baseline, arguments.classes, arguments.data, engine)
-    for output in filter(None, (arguments.json, arguments.save_baseline)):
-        check_output(Path(output), *inputs, engine.name and card_path(engine))
+    if arguments.json:
+        output_path(arguments.json, None, *inputs, engine.name and card_path(engine))
     if arguments.json and arguments.json == arguments.save_baseline:
         raise PidnetError("--json and --save-baseline name the same file")
     try:

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=int,
         action="append",
         metavar="N",
-        help="an architecture for TensorRT-RTX to build for, such as 89; may be repeated",
+        help="an architecture for TensorRT-RTX, such as 86, 89 or 120; may be repeated",
     )
     return shell.run(parser, _build, argv)
 
@@ -76,5 +76,5 @@ def _build(arguments: Namespace) -> int:
     if plan.minimum != plan.maximum:
         least, usual, most = map(format_size, (plan.minimum, plan.usual, plan.maximum))
         print(f"It takes {least} to {most}, and is tuned for {usual}.")
-    print(f"Next: pidnet-bench --engine {shell.quote(done.path)}")
+    print(f"Next, on that GPU: pidnet-bench --engine {shell.quote(done.path)}")
     return 0

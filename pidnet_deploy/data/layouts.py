@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, read_text
-from pidnet_deploy.images import SUFFIXES
+from pidnet_deploy.files import PathLike, as_path, read_text
+from pidnet_deploy.images import SUFFIXES, opened
 
 SPLITS = ("train", "val", "test", "trainval", "valid", "validation", "training")
 _FOLDERS = (  # images and masks, in which * stands for the split
@@ -67,7 +67,7 @@ def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -
 
     With no `split`, this takes the `usual` one, or the only one that there is.
     """
-    root = Path(path)
+    root = as_path(path, "the data")
     if not root.exists():
         raise PidnetError(f"{root} does not exist")
     found = find_splits(root)
@@ -94,7 +94,15 @@ def open_calibration(calib: PathLike | None, precision: str | None) -> Dataset |
         raise PidnetError(
             "--int8 and --calib FOLDER go together: INT8 is calibrated on your images"
         )
-    return None if calib is None else open_dataset(calib, usual="train")
+    dataset = None if calib is None else open_dataset(calib, usual="train")
+    if dataset and all(_is_mask(sample.image) for sample in dataset.samples[:8]):
+        raise PidnetError(f"{calib} holds masks of class ids; calibrate on the images themselves")
+    return dataset
+
+
+def _is_mask(file: Path) -> bool:
+    with opened(file) as image:
+        return image.mode in ("L", "P") and image.getcolors(40) is not None
 
 
 def _missing(root: Path, split: str, found: dict[str | None, tuple[Path, Path | None]]) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from pidnet_deploy import cache
 from pidnet_deploy.card import Card, Precision
 from pidnet_deploy.engines.plan import read_plan_card
-from pidnet_deploy.errors import require
+from pidnet_deploy.errors import PidnetError, require
+from pidnet_deploy.files import Kind, sniff
 from pidnet_deploy.models import build_model
 from pidnet_deploy.models.named import Source
 
@@ -20,20 +21,7 @@ if TYPE_CHECKING:
 
     from pidnet_deploy.models.network import PIDNet
 
-Kind = Literal["plan", "ONNX file", "checkpoint"]
-
-
-def kind_of(source: Source) -> Kind:
-    """Tell a file's kind from its first bytes. Only a damaged file is judged by its name."""
-    data = source.data
-    if source.file is None or data.startswith(b"PK") or data[8:10] == b'{"':
-        return "checkpoint"
-    if data[1:4] == b"trt":
-        return "plan"
-    if data.startswith(b"\x08"):
-        return "ONNX file"
-    kinds: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
-    return kinds.get(source.file.suffix.lower(), "checkpoint")
+_SUFFIXES: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
 
 
 class Artefact:
@@ -41,8 +29,11 @@ class Artefact:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.kind = kind_of(source)
         self.path = source.file or Path(source.weights.name)
+        # Only a damaged file is judged by its name, so that its error is about what it should be.
+        self.kind = sniff(source.data) or _SUFFIXES.get(self.path.suffix.lower(), "checkpoint")
+        if self.kind in ("image", "saved baseline"):
+            raise PidnetError(f"{self.path} is not a plan, an ONNX file or a checkpoint")
 
     @cached_property
     def module(self) -> PIDNet:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from msgspec.structs import replace
 
 from pidnet_deploy.card import Card, Plan
@@ -16,7 +17,7 @@ from pidnet_deploy.engines.driver import Gpu, NoGpuError, open_gpu
 from pidnet_deploy.engines.plan import card_path, write_plan
 from pidnet_deploy.engines.profile import Given, resolve_profile
 from pidnet_deploy.errors import PidnetError, choose, install_hint
-from pidnet_deploy.files import PathLike, check_output, printable, read_bytes, sha256
+from pidnet_deploy.files import PathLike, as_path, output_path, printable, read_bytes, sha256
 
 _MAX_WORKSPACE_MIB = 2**22
 
@@ -65,17 +66,21 @@ def build_engine(
         sm: The architectures that TensorRT-RTX builds for, such as (86, 89).
         progress: Show a bar on stderr.
     """
+    from onnx.numpy_helper import to_array
+
     from pidnet_deploy.engines.builder import Settings, serialise
     from pidnet_deploy.export.graph import cut_at_logits, parse_model
     from pidnet_deploy.export.half import to_fp16
     from pidnet_deploy.export.outputs import add_outputs
     from pidnet_deploy.export.qdq import to_tensorrt_form
 
-    source = Path(onnx)
+    source = as_path(onnx, "the ONNX file")
     graph, card = parse_model(read_bytes(source), source)
-    path = Path(path or source.with_suffix(".plan"))
-    for output in (path, card_path(path)):
-        check_output(output, source, timing_cache)
+    for tensor in graph.graph.initializer:
+        if not np.isfinite(to_array(tensor)).all():
+            raise PidnetError(f"{tensor.name} in {source} holds NaN or infinity; export it again")
+    path = output_path(path or source.with_suffix(".plan"), "plan", source, timing_cache)
+    output_path(card_path(path), None, source, timing_cache)
     choose("precision", precision or "fp32", ("fp32", "fp16", "int8"))
     if precision and card.precision not in (precision, "fp32"):
         raise PidnetError(

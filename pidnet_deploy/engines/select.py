@@ -6,12 +6,13 @@ from importlib.util import find_spec
 from typing import get_args
 
 from pidnet_deploy.card import Precision, Size, format_size
-from pidnet_deploy.engines.artefact import Artefact, Kind
+from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Engine, Request
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import NoGpuError, count_gpus, open_gpu
 from pidnet_deploy.engines.plan import source_of
 from pidnet_deploy.errors import PidnetError, UnsupportedError, choose, install_hint, require
+from pidnet_deploy.files import Kind
 from pidnet_deploy.kernels.workers import usable_cores
 from pidnet_deploy.limits import MAX_THREADS, checked_size
 
@@ -70,7 +71,7 @@ def open_engine(
     if precision not in (None, stored) and "int8" in (precision, stored):
         raise PidnetError(
             f"{artefact.path} is {stored.upper()}, and cannot run as {str(precision).upper()};"
-            " INT8 is chosen at export, with --int8 --calib FOLDER"
+            f" export it again {'without' if stored == 'int8' else 'with'} --int8 --calib FOLDER"
         )
     gpu = 0 if device is None else parse_device(device)
     routes = _routes(artefact, backend, None if device is None else gpu is not None, precision)

@@ -16,8 +16,9 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from pidnet_deploy.card import DEFAULT_SIZE, Precision, Size
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.layouts import Dataset, open_dataset
 from pidnet_deploy.engines.base import PHASES, Laps
+from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError, install_hint, require
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
@@ -27,7 +28,7 @@ from pidnet_deploy.evaluation.results import Report, Side
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
 from pidnet_deploy.evaluation.submission import Submission
 from pidnet_deploy.evaluation.timing import Latency, measure
-from pidnet_deploy.files import PathLike, check_output, printable, replacing
+from pidnet_deploy.files import PathLike, output_path, printable, replacing
 from pidnet_deploy.images import Mask, Pixels
 from pidnet_deploy.metrics import GATES, Confusion, Gate
 from pidnet_deploy.models.named import find_original
@@ -88,8 +89,10 @@ def bench(
             theirs, weights = _open_baseline(ours, weights, progress)
             contenders["baseline"] = stack.enter_context(theirs), weights
         if save_baseline:
-            check_output(Path(save_baseline), engine, weights)
-            file = stack.enter_context(replacing(Path(save_baseline)))
+            target = output_path(
+                save_baseline, "saved baseline", card_path(ours.path), options.get("classes")
+            )
+            file = stack.enter_context(replacing(target))
             writer = BaselineWriter(stack.enter_context(ZipFile(file, "w")))
 
         timed: list[Pixels] = []
@@ -107,6 +110,8 @@ def bench(
             if len(timed) < _TIMED_IMAGES and (not timed or case.image.shape == timed[0].shape):
                 timed.append(case.image)
 
+        if max_miou_drop is not None and parity.drop is None:
+            raise PidnetError(f"--max-miou-drop cannot be checked: {_why_no_miou(dataset)}")
         sides = _time(contenders, timed, seconds, progress)
         stream_fps = _stream_fps(ours, timed, seconds / 2, sides["engine"].latency_ms)
         other = _scored(saved.figures if baseline else sides["baseline"], parity.baseline, parity)
@@ -121,7 +126,7 @@ def bench(
     ) or not baseline
     notes = []
     if parity.drop is None:
-        notes.append("mIoU needs labels: pass --data with a labelled set")
+        notes.append(_why_no_miou(dataset))
     if ours.precision != card.precision and not options.get("precision"):
         notes.append(
             f"{ours.backend} has no {card.precision.upper()} arithmetic on {ours.device}, and ran"
@@ -157,6 +162,12 @@ def _check_arguments(drop: float | None, agreement: float | None, seconds: float
         raise PidnetError(f"--min-agreement is a share, from 0 to 1, not {agreement}")
     if not 0 <= seconds <= 3600:
         raise PidnetError(f"--seconds must be from 0 to 3600, not {seconds}")
+
+
+def _why_no_miou(dataset: Dataset | None) -> str:
+    if dataset and dataset.labelled:
+        return "mIoU needs labels, and every pixel of these masks is void"
+    return "mIoU needs labels: pass --data with a labelled set"
 
 
 def _gate(stored: Precision, used: Precision, agreement: float | None, drop: float | None) -> Gate:

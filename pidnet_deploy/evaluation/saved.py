@@ -74,7 +74,8 @@ class SavedBaseline:
             )
         if manifest.size != size:
             theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
-            raise PidnetError(f"{path} was made for an engine of {theirs}, and this is of {ours}")
+            advice = f"; pass --size {theirs}" * (size is None)
+            raise PidnetError(f"{path} was made for an engine of {theirs}, not of {ours}{advice}")
 
     def mask(self, key: str, name: str, size: Size) -> Mask:
         """Return PyTorch's mask for the image with this hash."""

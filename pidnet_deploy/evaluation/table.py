@@ -54,6 +54,7 @@ def format_report(report: Report) -> str:
             f" on {report.baseline.device}"
         )
     gate = report.gate
+    drop = f", and mIoU drops by at most {gate.max_miou_drop:g}" * (report.miou_drop is not None)
     return "\n".join(
         [
             f"Engine:   {report.engine} ({report.card.describe()})",
@@ -66,8 +67,7 @@ def format_report(report: Report) -> str:
             *(f"{label:<{width}}{ours:>13}{theirs:>13}" for label, ours, theirs in rows),
             "",
             *(f"Note: {note}." for note in report.notes),
-            f"Gate: at least {gate.min_agreement:.2%} of pixels agree, and mIoU drops by at most"
-            f" {gate.max_miou_drop:g}.",
+            f"Gate: at least {gate.min_agreement:.2%} of pixels agree{drop}.",
             f"{'PASS' if report.passed else 'FAIL'}: {'; '.join(report.failures or verdict)}.",
         ]
     )

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 from msgspec.structs import replace
 
 from pidnet_deploy.card import DEFAULT_SIZE, Card, Output, Size
+from pidnet_deploy.classes import ClassList, rename_classes
 from pidnet_deploy.data.layouts import open_calibration
 from pidnet_deploy.errors import PidnetError, choose, require
-from pidnet_deploy.files import PathLike, check_output, write_bytes
+from pidnet_deploy.files import PathLike, output_path, write_bytes
 from pidnet_deploy.limits import checked_size
-from pidnet_deploy.models import load_model
+from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:
     from pidnet_deploy.models.network import PIDNet
@@ -41,7 +42,7 @@ def export_onnx(
     path: PathLike | None = None,
     *,
     variant: str | None = None,
-    classes: PathLike | None = None,
+    classes: ClassList | None = None,
     size: Size | Literal["dynamic"] | None = None,
     batch_size: int | Literal["dynamic"] = 1,
     precision: Literal["fp32", "fp16", "int8"] = "fp32",
@@ -82,7 +83,7 @@ def export_onnx(
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)
     else:
-        model = _detached(weights)
+        model = _detached(weights, classes)
     card = replace(
         model.card,
         size=None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE,
@@ -93,8 +94,7 @@ def export_onnx(
     values = (card.batch or 1) * len(card.classes) * math.prod(card.size or ())
     if output == "probabilities" and values > _MAX_ELEMENTS:
         raise PidnetError(f"the probabilities would be more than {_MAX_ELEMENTS:,} values")
-    path = Path(path or f"pidnet_{card.variant}.onnx")
-    check_output(path, weights, classes)
+    path = output_path(path or f"pidnet_{card.variant}.onnx", "ONNX file", weights, classes)
 
     graph, _ = simplifier.simplify(convert.network_graph(model, card))
     del graph.metadata_props[:]  # the simplifier's own statistics
@@ -115,7 +115,10 @@ def export_onnx(
     return Exported(path, card, error)
 
 
-def _detached(model: PIDNet) -> PIDNet:
-    if not isinstance(getattr(model, "card", None), Card):
-        raise PidnetError("pass a checkpoint, a weights name or a model from load_model")
-    return copy.deepcopy(model).cpu().float().eval()
+def _detached(model: PIDNet, classes: ClassList | None) -> PIDNet:
+    from pidnet_deploy.models.checkpoints import present_weights
+
+    check_model(model)
+    result = copy.deepcopy(model).cpu().float().eval()
+    result.card = replace(rename_classes(model.card, classes), weights=present_weights(model))
+    return result

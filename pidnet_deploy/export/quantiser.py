@@ -95,6 +95,9 @@ class Quantiser:
                 # In its own session's order, every tensor lives until the end of a run.
                 options = self._runtime.SessionOptions()
                 options.execution_order = self._runtime.ExecutionOrder.PRIORITY_BASED
+                options.graph_optimization_level = (
+                    self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+                )
                 calibrator.infer_session = self._runtime.InferenceSession(
                     calibrator.augmented_model_path, options, providers=["CPUExecutionProvider"]
                 )

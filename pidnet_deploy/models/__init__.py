@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pidnet_deploy.errors import require
-from pidnet_deploy.files import PathLike
+from pidnet_deploy.card import Card
+from pidnet_deploy.classes import ClassList
+from pidnet_deploy.errors import PidnetError, require
+from pidnet_deploy.files import PathLike, output_path, write_bytes
 from pidnet_deploy.models.named import Source, locate
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def load_model(
     weights: PathLike,
     variant: str | None = None,
     *,
-    classes: PathLike | None = None,
+    classes: ClassList | None = None,
     progress: bool = False,
 ) -> PIDNet:
     """Return a torch module in eval mode, from normalised NCHW images to logits at 1/8 size.
@@ -25,13 +26,13 @@ def load_model(
     Args:
         weights: A checkpoint, or one of the names "cityscapes" and "random".
         variant: Chooses among named weights. A checkpoint's own variant must agree with it.
-        classes: A file that names the classes, or the name of a built-in list.
+        classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr during a download.
     """
     return build_model(locate(weights, variant, progress=progress), classes)
 
 
-def build_model(source: Source, classes: PathLike | None = None) -> PIDNet:
+def build_model(source: Source, classes: ClassList | None = None) -> PIDNet:
     """Do the part of `load_model` that follows finding the weights."""
     require("torch", "export")
     require("safetensors", "export")
@@ -42,6 +43,13 @@ def build_model(source: Source, classes: PathLike | None = None) -> PIDNet:
 
 def save_model(model: PIDNet, path: PathLike) -> None:
     """Write a model from `load_model` as safetensors, with its card."""
+    check_model(model)
     from pidnet_deploy.models import checkpoints
 
-    checkpoints.save(model, Path(path))
+    write_bytes(output_path(path, "checkpoint"), checkpoints.serialise(model))
+
+
+def check_model(model: object) -> None:
+    """Refuse an argument that `load_model` did not return."""
+    if not (isinstance(getattr(model, "card", None), Card) and hasattr(model, "state_dict")):
+        raise PidnetError(f"expected a model from load_model, not {type(model).__name__}")

@@ -1,5 +1,6 @@
 """Strict loading of checkpoints into the network, and our own checkpoint format."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,21 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from pidnet_deploy.card import METADATA_KEY, Card, Colour, stored_card
-from pidnet_deploy.classes import CITYSCAPES, Classes, default_classes, rename_classes, with_colours
+from pidnet_deploy.card import METADATA_KEY, Card, Colour, Weights, stored_card
+from pidnet_deploy.classes import (
+    CITYSCAPES,
+    Classes,
+    ClassList,
+    default_classes,
+    rename_classes,
+    with_colours,
+)
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, write_bytes
+from pidnet_deploy.files import sha256
 from pidnet_deploy.limits import check_class_count
 from pidnet_deploy.models.containers import pack, unpack
 from pidnet_deploy.models.keys import translate
-from pidnet_deploy.models.named import Source
+from pidnet_deploy.models.named import IN_MEMORY, Source, find_original
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.models.variants import VARIANTS, Variant, find_variant
 from pidnet_deploy.scene import street_scene
@@ -32,7 +40,7 @@ class BackboneOnlyError(PidnetError):
         self.state, self.variant = state, variant
 
 
-def load(source: Source, classes: PathLike | None = None) -> PIDNet:
+def load(source: Source, classes: ClassList | None = None) -> PIDNet:
     """Build the network that the weights describe."""
     with torch.random.fork_rng(devices=[]):  # building draws numbers; leave the caller's alone
         model = _read(source) if source.file else _random(source)
@@ -40,9 +48,22 @@ def load(source: Source, classes: PathLike | None = None) -> PIDNet:
     return model.eval()
 
 
-def save(model: PIDNet, path: Path) -> None:
-    """Write safetensors, with the card in its metadata."""
-    write_bytes(path, pack(model.state_dict(), {METADATA_KEY: model.card.to_json()}))
+def serialise(model: PIDNet) -> bytes:
+    """Return safetensors, with the card in its metadata."""
+    return pack(model.state_dict(), {METADATA_KEY: model.card.to_json()})
+
+
+def present_weights(model: PIDNet) -> Weights:
+    """Return the weights that a model was loaded from, unless it has been changed since.
+
+    A changed one is known by the hash of the file that `save_model` would write.
+    """
+    with suppress(PidnetError):
+        before = load(find_original(model.card, Path(), None, False)).state_dict()
+        now = model.state_dict()
+        if all(k in before and torch.equal(now[k].cpu().float(), before[k].float()) for k in now):
+            return model.card.weights
+    return Weights(IN_MEMORY, sha256(serialise(model)))
 
 
 def variant_of(card: Card) -> Variant:

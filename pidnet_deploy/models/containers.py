@@ -5,14 +5,17 @@ import json
 import re
 import threading
 import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from pidnet_deploy.errors import PidnetError, summary
+from pidnet_deploy.limits import MAX_MODEL_BYTES
 
 # What training checkpoints pickle beside their tensors. None of it is ever imported or called.
 _BOOKKEEPING = (
@@ -62,6 +65,7 @@ def unpack(data: bytes, source: object) -> Contents:
             what = "a Git LFS pointer, not a checkpoint; run `git lfs pull`"
         raise PidnetError(f"{source} is {what}")
 
+    _check_sums(data, source)
     top = _unpickle(data, source)
     state = top
     for key in ("model", "state_dict", "model_state_dict"):
@@ -89,6 +93,20 @@ def _unpack_safetensors(data: bytes, source: object) -> Contents:
         raise _damaged(source, error) from error
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return Contents(tensors, header.get("__metadata__") or {}, {})
+
+
+def _check_sums(data: bytes, source: object) -> None:
+    """torch ignores its zip's checksums, and damaged weights would pass every later check."""
+    if data.startswith(b"PK"):
+        try:
+            with ZipFile(io.BytesIO(data)) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MAX_MODEL_BYTES:
+                    raise PidnetError(f"{source} unpacks to more than {MAX_MODEL_BYTES:,} bytes")
+                for member in archive.infolist():
+                    if member.CRC:  # 0 where they were turned off on saving
+                        archive.read(member)
+        except (BadZipFile, ValueError, RuntimeError, EOFError, OSError, zlib.error) as error:
+            raise _damaged(source, error) from error
 
 
 def _unpickle(data: bytes, source: object) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pidnet_deploy import cache
 from pidnet_deploy.card import RANDOM, Card, Weights
 from pidnet_deploy.errors import PidnetError, summary
-from pidnet_deploy.files import PathLike, printable, read_bytes, replacing, sha256
+from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, replacing, sha256
 from pidnet_deploy.limits import MAX_MODEL_BYTES
 from pidnet_deploy.models.variants import find_variant
 from pidnet_deploy.progress import bar
@@ -48,6 +48,7 @@ DOWNLOADS = {
     },
 }
 NAMES = (*DOWNLOADS, RANDOM)
+IN_MEMORY = "a model in memory"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
             raise PidnetError(f"there are no {name} weights for the variant {variant}")
         file, data = _fetch(DOWNLOADS[name][variant or "s"], progress)
         return Source(Weights(name, sha256(data)), variant, file, data)
-    file = Path(weights)
+    file = as_path(weights, "the model")
     if not file.suffix and not file.exists():
         raise PidnetError(f"{file} is neither a file nor a weights name ({', '.join(NAMES)})")
     data = read_bytes(file)
@@ -90,6 +91,11 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
                 f" {weights} ({source.weights.sha256[:12]}); pass its own weights, or export again"
             )
         return source
+    if wanted.path is None and wanted.name not in NAMES:
+        raise PidnetError(
+            f"{artefact} was exported from {wanted.name}; save that model with save_model,"
+            " and pass the file as --weights"
+        )
     places: list[PathLike] = [wanted.name]
     if wanted.path is not None:
         places = [_expand(wanted.path), artefact.parent / wanted.name, Path(wanted.name)]
@@ -139,7 +145,7 @@ def _download(download: Download, path: Path, progress: bool) -> None:
     with replacing(path) as file:
         try:
             with urlopen(download.url, timeout=30) as response:
-                style = {"unit": "B", "unit_scale": True, "leave": True}
+                style = {"unit": "B", "unit_scale": True, "leave": True, "delay": 0}
                 with bar(path.name[:32], progress, total=response.length, **style) as meter:
                     while received <= MAX_MODEL_BYTES and (chunk := response.read(2**18)):
                         received += file.write(chunk)

@@ -45,7 +45,7 @@ VARIANTS = {
 
 def find_variant(name: str) -> Variant:
     """Look up "s", "M" or "PIDNet-L"."""
-    key = name.lower().removeprefix("pidnet").lstrip("-_")
+    key = str(name).lower().removeprefix("pidnet").lstrip("-_")
     if key not in VARIANTS:
         raise PidnetError(f"unknown variant {name!r}; choose from {', '.join(VARIANTS)}")
     return VARIANTS[key]

@@ -172,6 +172,6 @@ def test_faults_get_one_clear_error(build_engine, small_onnx):
     with pytest.raises(PidnetError, match=r"(?s)cannot run other.plan.*built by.*build-engine"):
         Segmenter("other.plan")
 
-    damage(small_onnx, "inf.onnx", lambda bias: bias + np.inf, "head.scores.conv.bias")
+    damage(small_onnx, "inf.onnx", lambda weight: 0 * weight + 3e38, "head.scores.conv.weight")
     with Segmenter(build_engine("inf.onnx", "inf.plan")) as gpu, pytest.raises(CheckError):
         gpu.predict(IMAGES[0])
