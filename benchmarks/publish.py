@@ -1,4 +1,4 @@
-"""Writes benchmarks/results/cpu.json into the tables and the chart of docs/benchmarks.md."""
+"""Writes benchmarks/results into the tables and the chart of docs/benchmarks.md."""
 
 import io
 import json
@@ -11,6 +11,7 @@ from pidnet_deploy.evaluation.machine import Machine
 from pidnet_deploy.files import write_bytes
 
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
+TRAINING = RESULTS.with_name("training.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
 RATIOS = (  # the peer, its precision if it has several, and ours
@@ -110,6 +111,17 @@ def chart(row: Row, machine: Machine) -> bytes:
     return file.getvalue()
 
 
+def training(results: Row) -> str:
+    slowest = max(latency["p50"] for latency in results["step_ms"].values())
+    steps = [
+        [name, f"{ms['p50']:.0f}", f"{ms['best']:.0f}", f"{slowest / ms['p50']:.2f}x"]
+        for name, ms in results["step_ms"].items()
+    ]
+    epochs = [[f"{e[key]:.0f}" for key in ("images", "seconds", "mib")] for e in results["epochs"]]
+    first = table(["One step", "Median, ms", "Best, ms", "Speed-up"], steps)
+    return f"{first}\n\n{table(['Images in one epoch', 'Seconds', 'Peak MiB'], epochs)}"
+
+
 def sections(results: Row) -> dict[str, str]:
     machine, rows = Machine(**results["machine"]), results["rows"]
     tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
@@ -117,6 +129,7 @@ def sections(results: Row) -> dict[str, str]:
         "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
         "details": "\n\n".join(map(details, rows.values())),
         "tools": table(["Command", "Seconds"], tools),
+        "training": training(json.loads(TRAINING.read_text())),
     }
 
 
