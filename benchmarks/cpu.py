@@ -148,6 +148,8 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
             segment.stream([frame] * count)
             fps = count / (time.perf_counter() - start)
         memory = footprint(frame, contender.options, f"benchmarks.peers:{contender.opener}")
+        if memory.failure:
+            raise RuntimeError(memory.failure)
         entries[key] |= {"latency_ms": latency, "fps": fps, "memory": memory}
         print(f"{variant} {size} {key}: {latency.p50:.1f} ms", file=sys.stderr)
     random = card.weights.random

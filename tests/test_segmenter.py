@@ -168,6 +168,8 @@ def test_an_fp16_file_on_the_cpu_names_the_arithmetic_really_used():
     half = export_onnx("random", size=(64, 64), precision="fp16")
     with Segmenter(half, backend="onnxruntime", device="cpu") as opened:
         assert (opened.card.precision, opened.precision) == ("fp16", "fp32")
+    with Segmenter(half, device="cpu") as opened:  # the fastest, unless a backend has real FP16
+        assert opened.precision == "fp16" or opened.backend == CPU_BACKENDS[0]
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)

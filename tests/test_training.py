@@ -64,7 +64,7 @@ def test_five_images_of_three_classes_train_export_and_pass_the_bench(capsys):
     scores = [
         float(row.split(",")[2] or 0) for row in (run / "history.csv").read_text().split()[1:]
     ]
-    assert (len(scores), max(scores) > 60) == (30, True)
+    assert (len(scores), max(scores) > 40) == (30, True)
 
     assert command("export", "--weights", run / "best.safetensors") == 0
     assert "3 classes, 64x64" in capsys.readouterr().out

@@ -1,6 +1,6 @@
 """Choosing the backend and the device for an artefact."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import get_args
@@ -76,19 +76,10 @@ def open_engine(
     gpu = 0 if device is None else parse_device(device)
     routes = _routes(artefact, backend, None if device is None else gpu is not None, precision)
     wanted = precision or (None if backend else stored)  # a named backend has its own default
+    request = Request(gpu, wanted, threads or usable_cores(), size, progress)
     for route in routes:
-        if route.on_gpu:
-            _check_gpu(artefact, gpu or 0)
-        for module in route.needs:
-            require(module, route.extra)
-        module, _, name = route.engine.rpartition(".")
-        request = Request(
-            gpu if route.on_gpu else None, wanted, threads or usable_cores(), size, progress
-        )
         try:
-            engine: Engine = getattr(import_module(f"{__package__}.{module}"), name)(
-                artefact, request
-            )
+            engine = _open(route, artefact, request)
             break
         except UnsupportedError as error:
             if route is routes[-1]:
@@ -108,6 +99,16 @@ def open_engine(
     return engine
 
 
+def _open(route: Route, artefact: Artefact, request: Request) -> Engine:
+    if route.on_gpu:
+        _check_gpu(artefact, request.gpu or 0)
+    for module in route.needs:
+        require(module, route.extra)
+    module, _, name = route.engine.rpartition(".")
+    kind = getattr(import_module(f"{__package__}.{module}"), name)
+    return kind(artefact, request if route.on_gpu else replace(request, gpu=None))
+
+
 def _routes(
     artefact: Artefact, backend: str | None, on_gpu: bool | None, precision: Precision | None
 ) -> list[Route]:
@@ -123,23 +124,31 @@ def _routes(
     who = f"the {backend} backend cannot" if backend else "no backend can"
     where = {None: "", True: " on a GPU", False: " on the CPU"}[on_gpu]
     routes = [route for route in routes if on_gpu in (None, route.on_gpu)]
-    keeping = [route for route in routes if (precision or artefact.precision) in route.precisions]
-    # With no precision asked for, a backend that widens the file's is the last resort.
-    routes = keeping + [route for route in routes if not precision and route not in keeping]
+    wanted = precision or artefact.precision
+    keeping = [route for route in routes if _computes_in(route, wanted)]
+    widening = [route for route in routes if not precision and wanted == "fp16"]  # the last resort
+    routes = [*dict.fromkeys(keeping + widening)]
     if not routes:
-        how = f" as {precision.upper()}" if precision else ""
-        raise PidnetError(f"{who} run the {artefact.kind} {artefact.path}{where}{how}")
-    if artefact.precision == "int8" and _has_matrix_unit():
+        raise PidnetError(
+            f"{who} run the {artefact.kind} {artefact.path}{where} as {wanted.upper()}"
+        )
+    # Intel's AMX has several times VNNI's INT8 rate, and only the stock runtimes use it.
+    if wanted == "int8" and _cpu_has("amx-int8"):
         routes.sort(key=lambda route: route.backend == "native")
     # With none usable, one is opened all the same, and says what it lacks.
     return [*filter(_usable, routes)] or [min(routes, key=lambda route: route.on_gpu)]
 
 
-def _has_matrix_unit() -> bool:
-    """Intel's AMX has several times VNNI's INT8 rate, and only the stock runtimes use it."""
+def _computes_in(route: Route, precision: Precision) -> bool:
+    if precision == "fp16" and not route.on_gpu and not _cpu_has("avx512fp16", "fullfp16"):
+        return False
+    return precision in route.precisions
+
+
+def _cpu_has(*features: str) -> bool:
     from pidnet_deploy.kernels.cpu.target import host
 
-    return host().has("amx-int8")
+    return any(map(host().has, features))
 
 
 def _usable(route: Route) -> bool:

@@ -1,33 +1,26 @@
 """An engine and PyTorch FP32, side by side."""
 
-import itertools
 import math
 import os
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-import numpy as np
 from msgspec.structs import asdict, replace
 
-from pidnet_deploy.card import DEFAULT_SIZE, Precision, Size
+from pidnet_deploy.card import DEFAULT_SIZE, Precision
 from pidnet_deploy.data.layouts import Dataset, open_dataset
-from pidnet_deploy.engines.base import PHASES, Laps
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError, install_hint, require
-from pidnet_deploy.evaluation.footprint import footprint
-from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.multiscale import multiscale_mask
 from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.evaluation.results import Report, Side
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
+from pidnet_deploy.evaluation.speed import time_sides, time_stream
 from pidnet_deploy.evaluation.submission import Submission
-from pidnet_deploy.evaluation.timing import Latency, measure
 from pidnet_deploy.files import PathLike, output_path, printable, replacing
 from pidnet_deploy.images import Mask, Pixels
 from pidnet_deploy.metrics import GATES, Confusion, Gate
@@ -59,13 +52,11 @@ def bench(
 
     `options` go to `Segmenter`. An engine outside its gate gives a report that has not `passed`.
     """
-    _check_arguments(max_miou_drop, min_agreement, seconds)
+    _check_numbers(max_miou_drop, min_agreement, seconds, scales)
     if baseline and (weights or save_baseline):
         raise PidnetError("--baseline takes the place of --weights and --save-baseline")
     if split and not data:
         raise PidnetError("--split needs --data")
-    if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
-        raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
     averaged = flip or list(scales) != [1]
     if averaged and (baseline or save_baseline):
         raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
@@ -112,8 +103,8 @@ def bench(
 
         if max_miou_drop is not None and parity.drop is None:
             raise PidnetError(f"--max-miou-drop cannot be checked: {_why_no_miou(dataset)}")
-        sides = _time(contenders, timed, seconds, progress)
-        stream_fps = _stream_fps(ours, timed, seconds / 2, sides["engine"].latency_ms)
+        sides = time_sides(contenders, timed, seconds, progress)
+        stream_fps = time_stream(ours, timed, seconds / 2, sides["engine"].latency_ms)
         other = _scored(saved.figures if baseline else sides["baseline"], parity.baseline, parity)
         if save_baseline:
             writer.finish(card.weights, ours.size, other)
@@ -132,6 +123,9 @@ def bench(
             f"{ours.backend} has no {card.precision.upper()} arithmetic on {ours.device}, and ran"
             f" the file as {ours.precision.upper()}"
         )
+    notes += [
+        f"memory was not measured: {s.memory.failure}" for s in sides.values() if s.memory.failure
+    ]
     if averaged:
         how = f"scales {', '.join(f'{scale:g}' for scale in scales)}{', mirrored too' * flip}"
         notes.append(f"accuracy is averaged over {how}; latency is that of one plain call")
@@ -155,7 +149,11 @@ def bench(
     )
 
 
-def _check_arguments(drop: float | None, agreement: float | None, seconds: float) -> None:
+def _check_numbers(
+    drop: float | None, agreement: float | None, seconds: float, scales: Sequence[float]
+) -> None:
+    if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
+        raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
     if drop is not None and not 0 <= drop <= 100:
         raise PidnetError(f"--max-miou-drop is in points, from 0 to 100, not {drop}")
     if agreement is not None and not 0 <= agreement <= 1:
@@ -199,61 +197,6 @@ def _open_baseline(
         size=ours.size,
     )
     return baseline, origin
-
-
-def _time(
-    contenders: dict[str, tuple[Segmenter, PathLike]],
-    images: Sequence[Pixels],
-    seconds: float,
-    progress: bool,
-) -> dict[str, Side]:
-    def calls(segmenter: Segmenter) -> Callable[[], object]:
-        turns = itertools.cycle(images)
-        return lambda: segmenter.predict(next(turns))
-
-    sides = {}
-    with bar("Timing", progress, total=1 + len(contenders), unit="step") as steps:
-        latencies = measure({name: calls(pair[0]) for name, pair in contenders.items()}, seconds)
-        steps.update()
-        for name, (segmenter, model) in contenders.items():
-            latency = latencies[name]
-            used = {k: getattr(segmenter, k) for k in ("backend", "device", "precision", "threads")}
-            again = {"model": os.fspath(model), "variant": segmenter.card.variant}
-            sides[name] = Side(
-                **used,
-                image_size=_size(images[0]),
-                latency_ms=latency,
-                fps=1000 / latency.p50,
-                phases_ms=_phases(segmenter, images, max(3, latency.calls // 5)),
-                memory=footprint(images[0], {**used, **again, "size": segmenter.size}),
-                machine=this_machine(segmenter.device),
-            )
-            steps.update()
-    return sides
-
-
-def _size(image: Pixels) -> Size:
-    return image.shape[0], image.shape[1]
-
-
-def _phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[str, float]:
-    """Time the phases in calls of their own, because on a GPU it means waiting after each."""
-    runs = []
-    for image in itertools.islice(itertools.cycle(images), calls):
-        laps = Laps()
-        segmenter.predict(image, laps=laps)
-        runs.append(laps.seconds)
-    return {phase: 1000 * float(np.median([run[phase] for run in runs])) for phase in PHASES}
-
-
-def _stream_fps(
-    segmenter: Segmenter, images: Sequence[Pixels], seconds: float, latency: Latency
-) -> float:
-    batch = segmenter.card.batch or 1
-    for calls in (4, max(8, int(1000 * seconds / latency.p50))):  # the first pass warms up
-        start = time.perf_counter()
-        deque(segmenter.stream(itertools.islice(itertools.cycle(images), calls * batch)), 0)
-    return calls * batch / (time.perf_counter() - start)
 
 
 def _scored(side: Side, confusion: Confusion, parity: Parity) -> Side:

@@ -1,5 +1,6 @@
 """Peak memory and start-up time, measured in a process that does nothing else."""
 
+import json
 import re
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from msgspec import Struct
 
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import open_gpu
-from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.images import Pixels
 from pidnet_deploy.segmenter import Segmenter
 
@@ -28,7 +28,8 @@ class Footprint(Struct, frozen=True):
 
     host_mib: float | None  # the peak resident size, interpreter and libraries included
     gpu_mib: float | None  # the growth in the GPU's used memory, after its context
-    first_mask_s: float  # from the start of the process
+    first_mask_s: float | None  # from the start of the process
+    failure: str | None = None  # a small device may have no room for a second process
 
 
 def open_segmenter(**options: Any) -> Callable[[Pixels], object]:
@@ -40,18 +41,18 @@ def footprint(
     image: Pixels, options: dict[str, Any], opener: str = f"{__name__}:open_segmenter"
 ) -> Footprint:
     """Measure the function that `opener` ("module:function") returns for `options`."""
-    job = msgspec.json.encode([opener, options, image.shape, time.time()]).decode()
+    job = json.dumps([opener, options, image.shape, time.time()])
     command = [sys.executable, "-c", _CHILD, job, *sys.path]
     child = subprocess.run(command, input=image.tobytes(), capture_output=True, check=False)
     if child.returncode:
         reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise PidnetError(f"measuring memory failed (exit {child.returncode}): {reason}")
+        return Footprint(None, None, None, reason or f"exit code {child.returncode}")
     return msgspec.json.decode(child.stdout.splitlines()[-1], type=Footprint)
 
 
 def serve(job: str) -> None:
     """Be the measured process."""
-    opener, options, shape, started = msgspec.json.decode(job)
+    opener, options, shape, started = json.loads(job)
     image = np.frombuffer(sys.stdin.buffer.read(), np.uint8).reshape(shape)
     index = parse_device(options.get("device", "cpu"))
     gpu = None if index is None else open_gpu(index)

@@ -24,6 +24,7 @@ from pidnet_deploy.kernels.mask import decode_mask
 from pidnet_deploy.kernels.workers import Workers, usable_cores
 from pidnet_deploy.metrics import Confusion
 from pidnet_deploy.models.classifier import Classifier
+from pidnet_deploy.models.layers import Head
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.models.variants import Variant
 from pidnet_deploy.result import Result
@@ -124,6 +125,10 @@ class Segmentation(Task):
         ):
             assert head is not None
             head.requires_grad_(bool(used))
+        # Kaiming's rule, by fan out, starts a layer with few outputs at very large scores.
+        for layer in model.modules():
+            if isinstance(layer, Head):
+                nn.init.normal_(layer.scores.conv.weight, std=0.01)
         return model
 
     def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:

@@ -1,0 +1,73 @@
+"""The bench's figures for speed and memory."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pidnet_deploy.engines.base import PHASES, Laps
+from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.results import Side
+from pidnet_deploy.evaluation.timing import Latency, measure
+from pidnet_deploy.files import PathLike
+from pidnet_deploy.images import Pixels
+from pidnet_deploy.progress import bar
+from pidnet_deploy.segmenter import Segmenter
+
+
+def time_sides(
+    contenders: dict[str, tuple[Segmenter, PathLike]],
+    images: Sequence[Pixels],
+    seconds: float,
+    progress: bool,
+) -> dict[str, Side]:
+    """Measure each segmenter, given with the model that it was opened from."""
+
+    def calls(segmenter: Segmenter) -> Callable[[], object]:
+        turns = itertools.cycle(images)
+        return lambda: segmenter.predict(next(turns))
+
+    sides = {}
+    with bar("Timing", progress, total=1 + len(contenders), unit="step") as steps:
+        latencies = measure({name: calls(pair[0]) for name, pair in contenders.items()}, seconds)
+        steps.update()
+        for name, (segmenter, model) in contenders.items():
+            latency = latencies[name]
+            used = {k: getattr(segmenter, k) for k in ("backend", "device", "precision", "threads")}
+            again = {"model": os.fspath(model), "variant": segmenter.card.variant}
+            sides[name] = Side(
+                **used,
+                image_size=(images[0].shape[0], images[0].shape[1]),
+                latency_ms=latency,
+                fps=1000 / latency.p50,
+                phases_ms=_phases(segmenter, images, max(3, latency.calls // 5)),
+                memory=footprint(images[0], {**used, **again, "size": segmenter.size}),
+                machine=this_machine(segmenter.device),
+            )
+            steps.update()
+    return sides
+
+
+def _phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[str, float]:
+    """Time the phases in calls of their own, because on a GPU it means waiting after each."""
+    runs = []
+    for image in itertools.islice(itertools.cycle(images), calls):
+        laps = Laps()
+        segmenter.predict(image, laps=laps)
+        runs.append(laps.seconds)
+    return {phase: 1000 * float(np.median([run[phase] for run in runs])) for phase in PHASES}
+
+
+def time_stream(
+    segmenter: Segmenter, images: Sequence[Pixels], seconds: float, latency: Latency
+) -> float:
+    """Return the frames a second of `stream()`."""
+    batch = segmenter.card.batch or 1
+    for calls in (4, max(8, int(1000 * seconds / latency.p50))):  # the first pass warms up
+        start = time.perf_counter()
+        deque(segmenter.stream(itertools.islice(itertools.cycle(images), calls * batch)), 0)
+    return calls * batch / (time.perf_counter() - start)
