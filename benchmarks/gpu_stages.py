@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,7 @@ class Stage:
             self.record(network_ms=back_to_back(lane.network.launch), kernels_us=profile(lane))
         for count in (50, 2000):
             start = time.perf_counter()
-            Counter(None for _ in segmenter.stream(itertools.repeat(self.frame, count)))
+            deque(segmenter.stream(itertools.repeat(self.frame, count)), 0)
         self.record(stream_fps=count / (time.perf_counter() - start))
 
         with plain_torch(0):  # network alone, BN fused, batch 1, FP32

@@ -32,7 +32,7 @@ class NativeEngine(HostEngine):
     def __init__(self, artefact: Artefact, request: Request) -> None:
         model, card = artefact.network
         target = host()
-        expect(target.supported, "on this processor, which lacks AVX2")
+        expect(target.supported, "here: it needs Linux and AVX2")
         expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
         self._program: Program[Step] = Program(target.lanes, partial(CpuAssembly, target=target))
         self._logits = read_graph(model.graph, self._program, len(card.classes))

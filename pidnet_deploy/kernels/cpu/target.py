@@ -1,6 +1,7 @@
 """What the processor offers. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES cap it, as they do for Numba."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -23,7 +24,7 @@ class Target:
     @property
     def supported(self) -> bool:
         """Say whether the kernels are tuned for this kind of processor."""
-        return self.has("avx2") and self.has("fma") and os.name == "posix"
+        return self.has("avx2") and self.has("fma") and sys.platform == "linux"
 
     @property
     def lanes(self) -> int:
