@@ -8,7 +8,7 @@ from PIL import Image
 
 from pidnet_deploy import PidnetError
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, CITYSCAPES, default_classes, read_classes
-from pidnet_deploy.data.labels import VOID, LabelReader
+from pidnet_deploy.data.labels import VOID, LabelReader, discover_classes
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.metrics import Confusion
 from tests.support import save
@@ -83,6 +83,24 @@ def test_255_is_the_foreground_only_where_every_mask_is_binary():
     save(IMAGE, "d/images/b.png")
     save(np.array([[0, 1], [255, 0]], np.uint8), "d/masks/b.png")
     assert labels("d", default_classes(2)) == [0, VOID, VOID, 0]
+
+
+def test_a_users_own_colours_count_although_the_names_are_camvids():
+    own = {name: (index, 9, 9) for index, name in enumerate(CAMVID)} | {"sky": CAMVID["sky"]}
+    save(IMAGE, "d/images/a.png")
+    save(np.array([[own["sky"], own["road"]], [own["car"], (0, 0, 0)]], np.uint8), "d/masks/a.png")
+    assert labels("d", own) == [0, 3, 8, VOID]
+
+
+def test_classes_are_discovered_as_the_bench_would_read_them():
+    save(IMAGE, "d/val/a.png")
+    save(np.array([[0, 3], [10, 11]], np.uint8), "d/valannot/a.png")
+    assert discover_classes(open_dataset("d")) == CAMVID
+    smooth = np.concatenate([np.arange(255), np.full(257, 255)]).reshape(2, -1)
+    for shades in ([[0, 128], [255, 0]], smooth):
+        save(np.array(shades, np.uint8), "d/valannot/a.png")
+        with pytest.raises(PidnetError, match="shades of grey"):
+            discover_classes(open_dataset("d"))
 
 
 def test_the_file_at_fault_is_named():

@@ -64,7 +64,7 @@ def _export(arguments: Namespace) -> int:
     if done.card.calibration:
         print(done.card.calibration.describe())
         print(f"Next: pidnet-bench --engine {file} --data FOLDER")
-        print(f"  or: pidnet-build-engine {file}")
+        print(f"  or, with TensorRT on the target GPU: pidnet-build-engine {file}")
     else:
         print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
         print(f"Next: pidnet-build-engine {file} --fp16")

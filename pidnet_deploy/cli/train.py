@@ -24,7 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="W",
         help="a checkpoint to start from, or cityscapes, imagenet or random",
     )
-    add("--classes", metavar="FILE", help="one class a line (default: numbers, from the masks)")
+    add(
+        "--classes",
+        metavar="FILE",
+        help="one class a line, or cityscapes or camvid (default: from the masks)",
+    )
     add("--epochs", type=int, metavar="N", help="default: the recipe's, or 100")
     add(
         "--batch-size",

@@ -27,6 +27,7 @@ from pidnet_deploy.limits import MAX_CLASSES
 Labels = NDArray[np.int16]
 VOID = -1
 _UNKNOWN = -2
+_MOST_USUAL_CLASSES = 64
 CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 _CAMVID_DRIVES = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_", re.IGNORECASE)
 
@@ -97,17 +98,33 @@ def discover_classes(dataset: Dataset) -> Classes:
     if convention.name != "the model":
         return convention.classes
     masks = [sample.mask for sample in dataset.samples if sample.mask]
-    most = 1
+    counts = np.zeros(MAX_CLASSES, np.int64)
     for mask in masks:
         values, coloured = _stored(mask)
         if coloured:
             raise PidnetError(
                 f"{mask} holds colours; pass --classes with a name,r,g,b line for each class"
             )
-        most = max(most, int(values.max(initial=0, where=values != 255)))
-        if most >= MAX_CLASSES:
-            raise PidnetError(f"{mask} has the id {most}; ids must be below {MAX_CLASSES}")
-    return numbered(most + 1)
+        if values.max() >= MAX_CLASSES:
+            raise PidnetError(f"{mask} has the id {values.max()}; ids must be below {MAX_CLASSES}")
+        counts += np.bincount(values.ravel(), minlength=MAX_CLASSES)
+    used = np.flatnonzero(counts[:255])
+    count = int(used.max(initial=1)) + 1
+    if count == len(CAMVID) + 1 and _convention(dataset, CAMVID).name == "CamVid":
+        return CAMVID  # whose void is the id after its last class
+    if count > _MOST_USUAL_CLASSES and (2 * len(used) < count or counts[1:255].sum() < counts[255]):
+        raise PidnetError(
+            f"the masks of {dataset.root} use {len(used)} values up to {count - 1}, which look like"
+            " shades of grey. Save ids 0, 1, 2 and so on, resized by nearest neighbour; or, if"
+            " these are the ids, name them with --classes"
+        )
+    return numbered(count)
+
+
+def _covered(mask: Path, classes: Classes) -> int:
+    """Count a colour mask's pixels that have one of these classes' colours."""
+    colours = [_packed(colour) for colour in classes.values()]
+    return int(np.isin(_stored(mask, as_colours=True)[0], colours).sum())
 
 
 def _packed(colour: Colour) -> int:
@@ -150,7 +167,14 @@ def _convention(dataset: Dataset, classes: Classes) -> Convention:
         are_numbers(names) and len(names) == len(CAMVID)
     )
     camvid_layout = coloured or first.parent.name.lower().endswith("annot")
-    if _CAMVID_DRIVES.match(first.name) or (could_be_camvid and camvid_layout):
+    own_colours = (
+        coloured
+        and not are_numbers(names)
+        and sum(_covered(mask, classes) - _covered(mask, CAMVID) for mask in masks[:8]) > 0
+    )
+    if not own_colours and (
+        _CAMVID_DRIVES.match(first.name) or (could_be_camvid and camvid_layout)
+    ):
         if coloured:
             return Convention("CamVid", CAMVID_AUTHORS, None, None)
         return Convention("CamVid", CAMVID, range(len(CAMVID)), [len(CAMVID), 255])

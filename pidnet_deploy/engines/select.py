@@ -135,8 +135,13 @@ def _routes(
     # Intel's AMX has several times VNNI's INT8 rate, and only the stock runtimes use it.
     if wanted == "int8" and _cpu_has("amx-int8"):
         routes.sort(key=lambda route: route.backend == "native")
+    usable = [*filter(_usable, routes)]
+    if not (usable or backend or on_gpu) and artefact.kind != "plan" and routes[-1].on_gpu:
+        raise PidnetError(
+            f"this CPU has no {wanted.upper()} arithmetic, and no GPU backend can run here"
+        )
     # With none usable, one is opened all the same, and says what it lacks.
-    return [*filter(_usable, routes)] or [min(routes, key=lambda route: route.on_gpu)]
+    return usable or [min(routes, key=lambda route: route.on_gpu)]
 
 
 def _computes_in(route: Route, precision: Precision) -> bool:

@@ -100,6 +100,8 @@ def _random(source: Source) -> PIDNet:
 def _read(source: Source) -> PIDNet:
     file = source.file
     contents = unpack(source.data, file)
+    if "average.stem.0.conv.weight" in contents.tensors:
+        raise PidnetError(f"{file} is the state of a run; use best.safetensors beside it")
     names = translate(list(contents.tensors))
     state = {ours: contents.tensors[theirs] for theirs, ours in names.items()}
     if len(state) != len(names):

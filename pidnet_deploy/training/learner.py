@@ -51,7 +51,8 @@ class Learner:
         self.average: nn.Module = copy.deepcopy(self._model).eval().requires_grad_(False)
         self._forward = team.spread(_Training(self._model, task))
         kinds = nn.BatchNorm2d, nn.SyncBatchNorm
-        self._norms = [module for module in self._model.modules() if isinstance(module, kinds)]
+        fresh = () if recipe.pretrained else self._model.modules()
+        self._norms = [module for module in fresh if isinstance(module, kinds)]
         self._kind = torch.device(team.device).type
         on_gpu = self._kind == "cuda"
         able = torch.cuda.is_bf16_supported(False) if on_gpu else host().has("avx512bf16")
@@ -77,7 +78,9 @@ class Learner:
     def step(self, batch: list[Tensor], step: int, steps: int) -> float:
         """Learn from a batch, and return its loss. One that is not finite changes no weight."""
         pixels, *targets = (tensor.to(self._team.device, non_blocking=True) for tensor in batch)
-        for norm in self._norms:  # a plain mean at first, so that no initial statistics linger
+        for (
+            norm
+        ) in self._norms:  # a plain mean at first, so that no new network's statistics linger
             norm.momentum = max(_BN_MOMENTUM, 1 / (step + 1))
         with torch.autocast(self._kind, torch.bfloat16, self.precision == "bf16"):
             outputs = self._forward(pixels)

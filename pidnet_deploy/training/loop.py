@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from pidnet_deploy.engines.driver import OUT_OF_MEMORY
 from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.files import PathLike, write_bytes
+from pidnet_deploy.images import Pixels
 from pidnet_deploy.models.containers import pack
 from pidnet_deploy.models.named import NAMES, locate
 from pidnet_deploy.models.variants import find_variant
@@ -54,6 +55,10 @@ def run(
 
         saved = team.lead(folder.read_state)
         state = saved[0] if saved else Progress(recipe.public(), task.fingerprint)
+        if resume and not saved:
+            _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
+        if state.step > recipe.epochs * batches.per_epoch:
+            raise PidnetError(f"the run in {folder.path} is already past epoch {recipe.epochs}")
         _check_same_run(state, recipe, task, folder)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
@@ -70,9 +75,9 @@ def run(
         try:
             _Run(task, batches, learner, team, folder, state).finish(show)
         except CheckError as error:
+            kept = f" The last good checkpoint is {folder.last}." * folder.last.exists()
             raise CheckError(
-                f"training stopped: {error}. The last good checkpoints are in {folder.path};"
-                " start again with a lower learning_rate"
+                f"training stopped: {error}.{kept} Try a lower learning_rate, with another -o"
             ) from error
         except torch.OutOfMemoryError as error:
             raise PidnetError(OUT_OF_MEMORY) from error
@@ -82,7 +87,7 @@ def run(
 def _find_start(recipe: Recipe, show: bool) -> tuple[Recipe, Start | None]:
     """Read the weights to start from, and settle the variant."""
     variant = recipe.variant and find_variant(recipe.variant)
-    if recipe.weights is None or recipe.weights.lower() == "random":
+    if recipe.weights is None or not recipe.pretrained:
         return replace(recipe, variant=variant.name if variant else "s"), None
     named = recipe.weights.lower() in NAMES
     start = Start(
@@ -133,6 +138,8 @@ class _Run:
         between = -(-stop // (per_epoch * _VALIDATIONS))
         if not state.step:
             self._team.lead(self._save)
+            if state.recipe.pretrained:
+                _log.info("Before training: %s %.2f", self._task.metric, self._validate()[0])
         meter = bar("Training", show, total=stop, initial=state.step, unit="step", smoothing=0)
         with closing(meter), closing(self._batches.between(state.step, stop)) as batches:  # type: ignore[type-var]
             for batch in batches:
@@ -147,21 +154,20 @@ class _Run:
                 if state.step % min(per_epoch, 50) == 0:
                     self._team.lead(self._save_if_due)
 
+    def _validate(self) -> tuple[float, list[Pixels]]:
+        task, team = self._task, self._team
+        with torch.inference_mode():
+            share = range(team.rank, task.checks, team.size)
+            counts, pictures = task.count(self._learner.average, share, team.device)
+        return task.score(team.total(counts)), pictures
+
     def _end_epoch(self, number: int, validate: bool) -> None:
-        state, task, team = self._state, self._task, self._team
-        score, best = None, state.best
-        if validate:
-            with torch.inference_mode():
-                share = range(team.rank, task.checks, team.size)
-                counts, pictures = task.count(self._learner.average, share, team.device)
-            score = task.score(team.total(counts))
+        state, task, team, best = self._state, self._task, self._team, self._state.best
+        score, pictures = self._validate() if validate else (None, [])
         state.history.append(Epoch(number, float(np.mean(state.losses)), score))
         state.losses = []
         if score is None:
             return
-        _log.info(
-            "Epoch %d: loss %.3f, %s %.2f", number, state.history[-1].loss, task.metric, score
-        )
 
         def write() -> None:
             if best is None or score >= best:
@@ -170,6 +176,9 @@ class _Run:
             self._save()
 
         team.lead(write)
+        _log.info(
+            "Epoch %d: loss %.3f, %s %.2f", number, state.history[-1].loss, task.metric, score
+        )
 
     def _weights(self) -> bytes:
         tensors = self._learner.average.state_dict()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from pidnet_deploy.card import Switches
+from pidnet_deploy.card import RANDOM, Switches
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import PathLike, printable, read_text
 from pidnet_deploy.limits import MAX_SIDE, check_size
@@ -70,6 +70,11 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         if self.crop:
             check_size(*self.crop, "the crop")
 
+    @property
+    def pretrained(self) -> bool:
+        """Say whether the run starts from trained weights."""
+        return self.weights is not None and self.weights.lower() != RANDOM
+
     def public(self) -> "Recipe":
         """Return the recipe as files record it, with the folders left off its paths."""
         weights, classes = (
@@ -96,4 +101,6 @@ def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe
         return msgspec.convert(fields | given, Recipe)
     except msgspec.DecodeError as error:
         where = f" {source}" if isinstance(source, str | os.PathLike) else ""
-        raise PidnetError(f"the recipe{where} or an option is wrong: {error}") from error
+        raise PidnetError(
+            f"the recipe{where} or an option is wrong: {str(error).replace('$.', '')}"
+        ) from error

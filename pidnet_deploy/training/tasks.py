@@ -90,8 +90,9 @@ class Segmentation(Task):
             for samples in (self._train, self._validation)
         )
         check_apart(seen, held)
-        if not (seen.pixels.any() and held.pixels.any()):
-            raise PidnetError(f"every pixel of a split of {data} is void")
+        for split, found in ((train, seen), (validation, held)):
+            if not found.pixels.any():
+                raise PidnetError(f"every pixel is void in {split.describe()}")
         self.classes = tuple(classes)
         self.fingerprint = sha256(
             repr([sorted(seen.hashes), seen.pixels.tolist(), classes]).encode()
@@ -114,7 +115,7 @@ class Segmentation(Task):
         _log.info("Training on %s. Validating on %s.", train.describe(), validation.describe())
         _log.info("%d classes, in crops of %s.", len(classes), format_size(self.crop))
         if absent := [name for name, n in zip(classes, seen.pixels, strict=True) if not n]:
-            _log.warning("No training pixel has the class %s.", ", ".join(absent[:20]))
+            _log.warning("%d classes have no training pixel: %s", len(absent), ", ".join(absent))
 
     def build(self) -> nn.Module:
         model = PIDNet(self._variant, len(self.classes))
