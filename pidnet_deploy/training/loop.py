@@ -57,9 +57,9 @@ def run(
         state = saved[0] if saved else Progress(recipe.public(), task.fingerprint)
         if resume and not saved:
             _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
+        _check_same_run(state, recipe, task, folder)
         if state.step > recipe.epochs * batches.per_epoch:
             raise PidnetError(f"the run in {folder.path} is already past epoch {recipe.epochs}")
-        _check_same_run(state, recipe, task, folder)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             model = task.build()
