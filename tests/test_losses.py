@@ -7,9 +7,10 @@ from torch.nn import functional
 
 from pidnet_deploy.kernels.edges import edge_labels
 from pidnet_deploy.models.network import Heads
-from pidnet_deploy.training.augment import augment
+from pidnet_deploy.training.augment import Example, augment
 from pidnet_deploy.training.learner import last_step, learning_rate
-from pidnet_deploy.training.losses import losses
+from pidnet_deploy.training.losses import losses, unexplained
+from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Losses, Recipe, resolve_recipe
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
@@ -82,7 +83,7 @@ def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted):
 def test_an_all_void_crop_and_no_predicted_boundary_give_zero():
     heads = Heads(torch.zeros(2, 3, 2, 2), torch.zeros(2, 3, 2, 2), torch.full((2, 1, 2, 2), -9.0))
     edges = torch.zeros(2, 9, 9)
-    assert losses(heads, torch.full((2, 9, 9), -1), edges, Losses(), None) == (0, 0, 0, 0)
+    assert losses(heads, torch.full((2, 9, 9), -1), edges, Losses(overlap=1), None) == (0,) * 5
     terms = losses(heads, torch.zeros(2, 9, 9), edges, Losses(ohem=False), None)
     assert (terms.boundary_aware, float(terms.main)) == (0, pytest.approx(np.log(3)))
 
@@ -104,10 +105,15 @@ def test_edges_equal_opencvs(rng, height, width, margin):
 def test_a_crop_keeps_its_labels_on_its_pixels(rng, height, width):
     labels = (np.add.outer(np.arange(height) // 20, np.arange(width) // 20) % 2).astype(np.int16)
     image = np.repeat(255 * labels.astype(np.uint8)[..., None], 3, 2)
-    pixels, ids, edges = augment(image, labels, (48, 64), Recipe(colour_jitter=0), rng)
+    example = Example(image, labels, labels[..., None].astype(np.float16))
+    donor = Example(*(part[::-1] for part in example)) if rng.random() < 0.5 else None
+    recipe = Recipe(colour_jitter=0)
+    pixels, ids, edges, features = augment(example, (48, 64), recipe, rng, donor, rare=[1])
+    under = ids[np.ix_(*(np.linspace(0, n - 1, n // 8).round().astype(int) for n in (48, 64)))]
+    assert np.array_equal(features[under >= 0, 0], under[under >= 0])
     assert pixels.shape[:2] == ids.shape == edges.shape == (48, 64)
     assert (pixels[ids < 0] == 114).all()
-    assert not edges[ids < 0].any()
+    assert donor or not edges[ids < 0].any()
     clear = (ids >= 0) & (edges == 0)
     assert ((pixels[..., 0] > 127) == ids)[clear].all()
 
@@ -119,3 +125,56 @@ def test_the_papers_schedules():
     assert [learning_rate(imagenet, n, 90) for n in (29, 30, 60)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )
+
+
+def test_trained_weights_warm_up_slowly_in_a_short_run():
+    rates = [learning_rate(Recipe(weights=weights), 0, 1) for weights in (None, "camvid")]
+    assert rates[0] > 50 * rates[1]
+
+
+def test_the_overlap_counts_a_small_class_like_a_large_one():
+    labels = torch.zeros(2, 33, 33, dtype=torch.int16)
+    labels[1, :, :] = -1
+    labels[0, :3, :3] = 1
+    right = 40.0 * functional.one_hot(labels.clamp(min=0).long(), 3).permute(0, 3, 1, 2)
+    missing = torch.zeros_like(right).index_fill(1, torch.tensor(0), 40)
+    found = [
+        losses(Heads(main, main, main), labels, labels, Losses(0, 0, 0, overlap=1), None).overlap
+        for main in (right, missing)
+    ]
+    assert found == pytest.approx([0, 0.5], abs=0.01)
+
+
+@given(seeds)
+def test_distillation_is_the_residual_of_least_squares(rng):
+    features = torch.tensor(rng.normal(size=(2, 5, 8, 8)), dtype=torch.float32, requires_grad=True)
+    targets, known = (
+        torch.tensor(rng.normal(size=(2, 8, 8, 3))),
+        torch.tensor(rng.random((2, 8, 8)) < 0.8),
+    )
+    ours, theirs = (
+        functional.pad(features.permute(0, 2, 3, 1)[known], (0, 1), value=1),
+        targets[known].float(),
+    )
+    residual = ours @ torch.linalg.solve(ours.T @ ours, ours.T @ theirs) - theirs
+    plain = residual.square().sum() / (theirs - theirs.mean(0)).square().sum()
+    found = unexplained(features, targets, known)
+    torch.testing.assert_close(found, plain, atol=1e-4, rtol=0)
+    slopes = [torch.autograd.grad(value, features)[0] for value in (found, plain)]
+    torch.testing.assert_close(*slopes, atol=1e-4, rtol=0)
+    assert unexplained(features, targets, known & False) == 0
+
+
+@pytest.mark.parametrize("shape", [(8, 6, 3, 3), (24, 6, 1, 1)])
+def test_muon_on_a_conv_follows_torchs_on_its_matrix(shape):
+    generator = torch.Generator().manual_seed(0)
+    conv = torch.randn(shape, generator=generator).to(memory_format=torch.channels_last)
+    matrix = conv.flatten(1).clone()
+    ours = Muon([conv], 0.1, torch.bfloat16)
+    ours.param_groups[0]["lr"] = 0.1
+    theirs = torch.optim.Muon([matrix], 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        conv.grad = torch.randn(shape, generator=generator)
+        matrix.grad = conv.grad.flatten(1).clone()
+        ours.step(), theirs.step()
+    torch.testing.assert_close(conv.flatten(1), matrix, atol=0.005, rtol=0)

@@ -111,6 +111,37 @@ def test_a_killed_run_resumes_to_the_same_weights():
     assert not [*Path("cut").glob("*.partial")]
 
 
+def test_muon_pasting_and_a_teacher_resume_to_the_same_weights(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    small = transformers.Dinov2Config(hidden_size=72, num_hidden_layers=1, num_attention_heads=2)
+    transformers.Dinov2Model(small).save_pretrained("teacher")
+    recipe = Recipe(
+        teacher="teacher",
+        epochs=2,
+        batch_size=2,
+        paste=1,
+        optimizer="muon",
+        losses=Losses(overlap=1),
+    )
+    train(data_set(), "whole", recipe=recipe, device="cpu")
+    step = Learner.step
+
+    def stopping(self, batch, number, steps):
+        assert batch[3].shape == (2, 8, 8, 64)
+        if number == 3:
+            raise KeyboardInterrupt
+        return step(self, batch, number, steps)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            train("d", "cut", recipe=recipe, device="cpu")
+    train("d", "cut", recipe=recipe, device="cpu", resume=True)
+    torch.testing.assert_close(weights("cut/last.safetensors"), weights("whole/last.safetensors"))
+    with pytest.raises(PidnetError, match="cannot load the teacher"):
+        train("d", "other", recipe=Recipe(teacher="./d"))
+
+
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(monkeypatch):
     step = Learner.step
 
@@ -236,7 +267,7 @@ def test_each_recipe_and_layout(recipe, layout, first, count):
 
 
 def test_every_packaged_recipe_is_valid():
-    assert len(NAMES) == 6
+    assert len(NAMES) == 8
     assert {resolve_recipe(name).optimizer for name in NAMES} == {"sgd"}
 
 

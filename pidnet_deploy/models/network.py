@@ -97,14 +97,19 @@ class PIDNet(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._trunk(x)[0]
+        return self.head(self._trunk(x)[0])
 
     def forward_heads(self, x: Tensor) -> Heads:
         """Return the main logits with those of the auxiliary heads."""
+        return self.forward_features(x)[0]
+
+    def forward_features(self, x: Tensor) -> tuple[Heads, Tensor]:
+        """Return the heads, and the map that the main one reads."""
         if self.detail_head is None or self.boundary_head is None:
             raise ValueError("this network has no auxiliary heads")
-        logits, detail3, boundary4 = self._trunk(x)
-        return Heads(self.detail_head(detail3), logits, self.boundary_head(boundary4))
+        features, detail3, boundary4 = self._trunk(x)
+        detail, boundary = self.detail_head(detail3), self.boundary_head(boundary4)
+        return Heads(detail, self.head(features), boundary), features
 
     def _trunk(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self.stem(x)
@@ -120,4 +125,4 @@ class PIDNet(nn.Module):
 
         context = self.pyramid(self.context5(context))
         features = self.bag(self.detail5(detail), context, self.boundary5(boundary4))
-        return self.head(features), detail3, boundary4
+        return features, detail3, boundary4

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pidnet_deploy.classes import read_classes
 from pidnet_deploy.errors import require
 from pidnet_deploy.files import PathLike
 from pidnet_deploy.training.recipe import Recipe, resolve_recipe
@@ -51,6 +52,8 @@ def train(
     """
     settings = {"variant": variant, "weights": weights, "classes": classes}
     resolved = resolve_recipe(recipe, **settings, epochs=epochs, batch_size=batch_size, seed=seed)
+    if resolved.classes:  # a fault in them need not wait for torch
+        read_classes(resolved.classes)
     require("torch", "train")
     require("safetensors", "train")
     from pidnet_deploy.training.loop import run

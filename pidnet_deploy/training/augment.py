@@ -1,6 +1,8 @@
-"""Random scale, crop, flip and colour. Only the part of an image that is kept is resized."""
+"""Random scale, crop, flip, colour and paste. Only the part of an image that is kept is resized."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,39 +12,99 @@ from pidnet_deploy.card import Size
 from pidnet_deploy.data.labels import VOID, Labels
 from pidnet_deploy.images import Pixels
 from pidnet_deploy.kernels.edges import edge_labels
+from pidnet_deploy.kernels.reference import taps
 from pidnet_deploy.training.recipe import Recipe
 
 _GREY = 114
 
 
+class Example(NamedTuple):
+    """An image and what is known of it."""
+
+    pixels: Pixels
+    labels: Labels
+    features: NDArray[np.floating] | None = None  # a teacher's, on a coarser grid
+
+
+class Crop(NamedTuple):
+    """What one step learns from. Where the image falls short, the labels are void."""
+
+    pixels: Pixels
+    labels: Labels
+    edges: NDArray[np.uint8]
+    features: NDArray[np.float32]  # at 1/8 size; without a teacher, of no channels
+
+
 def augment(
-    image: Pixels, labels: Labels, crop: Size, recipe: Recipe, rng: np.random.Generator
-) -> tuple[Pixels, Labels, NDArray[np.uint8]]:
-    """Return a crop with its labels and edges. Where the image falls short, the labels are void."""
+    example: Example,
+    size: Size,
+    recipe: Recipe,
+    rng: np.random.Generator,
+    donor: Example | None = None,
+    rare: Sequence[int] = (),
+) -> Crop:
+    """Return a random crop, with the donor's pixels of the rare classes pasted over it."""
+    scale, height = rng.uniform(*recipe.scales), rng.random()
+    crop = _cut(example, size, scale, height, recipe, rng)
+    if donor is None:
+        return crop
+    # At the same scale and height, so that people stand on the ground and signs hang above it.
+    other = _cut(donor, size, scale, height, recipe, rng)
+    pasted = np.isin(other.labels, rare)
+    coarse = pasted[np.ix_(*(_cells(side) for side in size))]
+    return Crop(
+        np.where(pasted[..., None], other.pixels, crop.pixels),
+        np.where(pasted, other.labels, crop.labels),
+        np.where(pasted, other.edges, crop.edges) | edge_labels(pasted.view(np.uint8)),
+        np.where(coarse[..., None], other.features, crop.features),
+    )
+
+
+def _cut(
+    example: Example,
+    size: Size,
+    scale: float,
+    height: float,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> Crop:
+    image, labels, features = example
     edges = edge_labels(labels.astype(np.uint8), recipe.losses.edge_margin)
-    scale = rng.uniform(*recipe.scales)
-    (rows, top, bottom), (columns, left, right) = (
-        _window(length, scale, side, rng) for length, side in zip(labels.shape, crop, strict=True)
-    )
+    rows, top, bottom = _window(labels.shape[0], scale, size[0], height)
+    columns, left, right = _window(labels.shape[1], scale, size[1], rng.random())
     inside = np.s_[: len(rows), : len(columns)]
-    pixels = np.full((*crop, 3), _GREY, np.uint8)
-    pixels[inside] = _resized(
-        image, (len(rows), len(columns)), (left, top, right, bottom), recipe, rng
-    )
-    ids, near = np.full(crop, VOID, np.int16), np.zeros(crop, np.uint8)
+    pixels = np.full((*size, 3), _GREY, np.uint8)
+    box = left, top, right, bottom
+    pixels[inside] = _resized(image, (len(rows), len(columns)), box, recipe, rng)
+    ids, near = np.full(size, VOID, np.int16), np.zeros(size, np.uint8)
     ids[inside], near[inside] = labels[rows][:, columns], edges[rows][:, columns]
-    if recipe.flip and rng.random() < 0.5:
-        return pixels[:, ::-1], ids[:, ::-1], near[:, ::-1]
-    return pixels, ids, near
+
+    cells = [_cells(side) for side in size]
+    coarse = np.zeros((len(cells[0]), len(cells[1]), 0), np.float32)
+    if features is not None:
+        coarse = features.astype(np.float32)
+        for axis, sources in enumerate((rows, columns)):
+            every = taps(features.shape[axis], labels.shape[axis], align_corners=False)
+            under = sources.take(cells[axis], mode="clip")
+            first, second, share = every[0][under], every[1][under], every[2][under]
+            blend = coarse[first] + share[:, None, None] * (coarse[second] - coarse[first])
+            coarse = blend.swapaxes(0, 1)
+    crop = Crop(pixels, ids, near, coarse)
+    return Crop(*(part[:, ::-1] for part in crop)) if recipe.flip and rng.random() < 0.5 else crop  # type: ignore[arg-type]
+
+
+def _cells(side: int) -> NDArray[np.intp]:
+    """Return the pixel under each of the logits along one axis."""
+    return np.linspace(0, side - 1, -(-side // 8)).round().astype(np.intp)
 
 
 def _window(
-    length: int, scale: float, side: int, rng: np.random.Generator
+    length: int, scale: float, side: int, place: float
 ) -> tuple[NDArray[np.intp], float, float]:
     """Place a crop along one axis. Return the source pixel under each of its own, and its ends."""
     count = min(side, max(int(length * scale), 1))
     extent = min(count / scale, length)
-    start = rng.uniform(0, length - extent)
+    start = place * (length - extent)
     centres = start + (np.arange(count) + 0.5) * (extent / count)
     return centres.astype(np.intp), start, min(start + extent, length)
 

@@ -1,6 +1,5 @@
 """A run's folder. Every file in it is replaced whole, and `resume.safetensors` is written last."""
 
-import io
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import read_bytes, write_bytes
-from pidnet_deploy.images import Pixels
+from pidnet_deploy.images import Pixels, encoded
 from pidnet_deploy.models.containers import pack, unpack
 from pidnet_deploy.training.curves import Epoch, curves
 from pidnet_deploy.training.recipe import Recipe
@@ -106,5 +105,4 @@ class Folder:
                 sheet.paste(
                     Image.fromarray(row).resize((sheet.width, height)), (0, sum(heights[:index]))
                 )
-            sheet.save(file := io.BytesIO(), "PNG", compress_level=1)
-            write_bytes(self.path / "samples.png", file.getvalue())
+            write_bytes(self.path / "samples.png", encoded(sheet, "PNG", compress_level=1))

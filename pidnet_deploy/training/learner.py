@@ -1,24 +1,31 @@
 """The network, its optimiser and the running average of its weights: one step at a time."""
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from pidnet_deploy.errors import CheckError
-from pidnet_deploy.kernels.cpu.target import host
+from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.tasks import Task
-from pidnet_deploy.training.team import Team
+from pidnet_deploy.training.team import Team, has_bf16
 
 _POLY_POWER = 0.9
 _BN_MOMENTUM = 0.1
+_LEAST_WARMUP = 100  # steps; AdamW's first ones move every weight by the whole rate
+_HIDDEN_WIDTH = 32
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
     """Return the schedule's rate. "step" divides it by ten after each third of the run."""
-    warm = min((step + 1) / (recipe.warmup * steps + 1), 1)
+    rising = recipe.warmup * steps
+    if rising and recipe.pretrained and recipe.optimizer == "adamw":
+        rising = max(rising, _LEAST_WARMUP)
+    warm = min((step + 1) / (rising + 1), 1)
     if recipe.schedule == "step":
         return recipe.learning_rate * warm * 0.1 ** (3 * step // steps)
     return recipe.learning_rate * warm * (1 - step / steps) ** _POLY_POWER
@@ -26,9 +33,31 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
 
 def last_step(recipe: Recipe, steps: int) -> int:
     """Return how many of the schedule's steps are run, given `stop_below`."""
-    warm = int(recipe.warmup * steps) + 1
-    late = (n for n in range(warm, steps) if learning_rate(recipe, n, steps) < recipe.stop_below)
-    return next(late, steps) if recipe.stop_below else steps
+    if not recipe.stop_below:
+        return steps
+    fast = (
+        n for n in range(steps, 0, -1) if learning_rate(recipe, n - 1, steps) >= recipe.stop_below
+    )
+    return next(fast, steps)
+
+
+def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, Optimizer]:
+    """Return the optimisers, under the names that their saved state has."""
+    learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decay = recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        return {"optimiser": torch.optim.SGD(learnt, momentum=0.9, weight_decay=decay, fused=True)}
+    optimisers: dict[str, Optimizer] = {}
+    if recipe.optimizer == "muon":  # for the hidden convs; the first and the last suit AdamW
+        hidden = {p: None for p in learnt if p.ndim == 4 and min(p.shape[:2]) >= _HIDDEN_WIDTH}
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        optimisers["muon"] = Muon(list(hidden), decay, dtype)
+        learnt = [parameter for parameter in learnt if parameter not in hidden]
+    groups = [  # AdamW's decay is strong, and would shrink BN's scales too
+        {"params": [p for p in learnt if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in learnt if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return optimisers | {"optimiser": torch.optim.AdamW(groups, fused=True)}
 
 
 class _Training(nn.Module):
@@ -54,22 +83,8 @@ class Learner:
         fresh = () if recipe.pretrained else self._model.modules()
         self._norms = [module for module in fresh if isinstance(module, kinds)]
         self._kind = torch.device(team.device).type
-        on_gpu = self._kind == "cuda"
-        able = torch.cuda.is_bf16_supported(False) if on_gpu else host().has("avx512bf16")
-        self.precision = "bf16" if able and recipe.mixed_precision else "fp32"
-
-        learnt = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        self._optimiser: torch.optim.Optimizer
-        if recipe.optimizer == "sgd":
-            self._optimiser = torch.optim.SGD(
-                learnt, momentum=0.9, weight_decay=recipe.weight_decay, fused=True
-            )
-        else:  # AdamW's decay is strong, and would shrink BN's scales too
-            groups = [
-                {"params": [p for p in learnt if p.ndim > 1], "weight_decay": recipe.weight_decay},
-                {"params": [p for p in learnt if p.ndim <= 1], "weight_decay": 0.0},
-            ]
-            self._optimiser = torch.optim.AdamW(groups, fused=True)
+        self.precision = "bf16" if has_bf16(team.device) and recipe.mixed_precision else "fp32"
+        self._optimisers = _optimisers(self._model, recipe, self.precision)
         self._floats = [
             [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
             for module in (self.average, self._model)
@@ -78,21 +93,20 @@ class Learner:
     def step(self, batch: list[Tensor], step: int, steps: int) -> float:
         """Learn from a batch, and return its loss. One that is not finite changes no weight."""
         pixels, *targets = (tensor.to(self._team.device, non_blocking=True) for tensor in batch)
-        for (
-            norm
-        ) in self._norms:  # a plain mean at first, so that no new network's statistics linger
+        for norm in self._norms:  # a plain mean at first, so that no made-up statistics linger
             norm.momentum = max(_BN_MOMENTUM, 1 / (step + 1))
         with torch.autocast(self._kind, torch.bfloat16, self.precision == "bf16"):
             outputs = self._forward(pixels)
         loss = self._task.loss(outputs, *targets)
-        self._optimiser.zero_grad()
+        self._model.zero_grad()
         loss.backward()
         value = self._team.total(loss.detach()) / self._team.size
         if not value.isfinite():
             raise CheckError(f"the loss is {float(value)} at step {step + 1}")
-        for group in self._optimiser.param_groups:
-            group["lr"] = learning_rate(self._recipe, step, steps)
-        self._optimiser.step()
+        for optimiser in self._optimisers.values():
+            for group in optimiser.param_groups:
+                group["lr"] = learning_rate(self._recipe, step, steps)
+            optimiser.step()
         # The average spans about the last tenth of the steps so far, up to the recipe's limit.
         share = 1 - min(self._recipe.averaging, step / (step + 10))
         torch._foreach_lerp_(self._floats[0], self._floats[1], share)
@@ -104,25 +118,27 @@ class Learner:
         state = {
             f"{n}.{k}": v for n, module in modules.items() for k, v in module.state_dict().items()
         }
-        for index, moments in self._optimiser.state_dict()["state"].items():
-            state |= {f"optimiser.{index}.{name}": value for name, value in moments.items()}
+        for part, optimiser in self._optimisers.items():
+            for index, moments in optimiser.state_dict()["state"].items():
+                state |= {f"{part}.{index}.{name}": value for name, value in moments.items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Take up where `state` was."""
-        parts: dict[str, dict[str, Tensor]] = {"model": {}, "average": {}, "optimiser": {}}
+        parts = defaultdict[str, dict[str, Tensor]](dict)
         for key, tensor in state.items():
             part, _, name = key.partition(".")
             parts[part][name] = tensor
         self._model.load_state_dict(parts["model"])
         self.average.load_state_dict(parts["average"])
-        whole = self._optimiser.state_dict()
-        learnt = [
-            parameter for group in self._optimiser.param_groups for parameter in group["params"]
-        ]
-        for key, tensor in parts["optimiser"].items():
-            index, _, name = key.partition(".")
-            if tensor.ndim:  # the fused optimisers pair elements by their place in memory
-                tensor = torch.empty_like(learnt[int(index)]).copy_(tensor)
-            whole["state"].setdefault(int(index), {})[name] = tensor
-        self._optimiser.load_state_dict(whole)
+        for part, optimiser in self._optimisers.items():
+            whole = optimiser.state_dict()
+            learnt = [
+                parameter for group in optimiser.param_groups for parameter in group["params"]
+            ]
+            for key, tensor in parts[part].items():
+                index, _, name = key.partition(".")
+                if tensor.ndim:  # the fused optimisers pair elements by their place in memory
+                    tensor = torch.empty_like(learnt[int(index)]).copy_(tensor)
+                whole["state"].setdefault(int(index), {})[name] = tensor
+            optimiser.load_state_dict(whole)

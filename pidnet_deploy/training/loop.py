@@ -49,7 +49,7 @@ def run(
         folder = Folder(Path(path or f"runs/pidnet_{variant.name}"))
         team.lead(lambda: folder.check(resume))
         kind = Classification if recipe.task == "classification" else Segmentation
-        task = kind(recipe, variant.switched(recipe.network), data, show)
+        task = kind(recipe, variant.switched(recipe.network), data, team.device, show)
         batches = Batches(task, recipe, team)
         team.lead(lambda: folder.claim(stack, resume))
 

@@ -1,4 +1,4 @@
-"""The paper's four losses (equations 5 and 6).
+"""The paper's four losses (equations 5 and 6), and two optional ones.
 
 The heads are scored at the labels' size. Neither semantic head's full-size scores are kept for the
 backward pass, and OHEM selects its threshold without sorting.
@@ -20,6 +20,7 @@ from pidnet_deploy.training.recipe import Losses
 
 _HARD = -math.log(0.9)  # a pixel is hard if its class has less than this probability
 _AT_BOUNDARY = math.log(0.8 / 0.2)
+_RIDGE = 1e-3
 _SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # what stays in cache; what fills the GPU
 
 
@@ -30,10 +31,12 @@ class Terms(NamedTuple):
     boundary: Tensor
     main: Tensor
     boundary_aware: Tensor
+    overlap: Tensor
 
     def total(self, weights: Losses) -> Tensor:
-        """Return equation 6."""
+        """Return equation 6, with the overlap."""
         extras = weights.detail * self.detail + weights.boundary * self.boundary
+        extras = extras + weights.overlap * self.overlap
         return extras + self.main + weights.boundary_aware * self.boundary_aware
 
 
@@ -47,7 +50,7 @@ def losses(
     kept = settings.kept if settings.ohem else None
     main = _mean_of_hard(surprise, weight, known, kept)
 
-    detail = boundary = aware = main.new_zeros(())
+    detail = boundary = aware = overlap = main.new_zeros(())
     if settings.detail:
         detail = (_Surprise.apply(heads.detail.float(), classes) * weight).mean()
     if settings.boundary:
@@ -58,7 +61,35 @@ def losses(
         boundary = functional.binary_cross_entropy_with_logits(scores, edges, balance)
         if settings.boundary_aware:
             aware = _mean_of_hard(surprise, weight, known & (scores > _AT_BOUNDARY), kept)
-    return Terms(detail, boundary, main, aware)
+    if settings.overlap:
+        overlap = _missing_overlap(heads.main.float(), labels)
+    return Terms(detail, boundary, main, aware, overlap)
+
+
+def unexplained(features: Tensor, targets: Tensor, known: Tensor) -> Tensor:
+    """Return the share of a teacher's variance that no linear map of NCHW features explains.
+
+    The best map is solved for in each batch, so distillation adds no layer to the network. At that
+    optimum the loss does not vary with the map, which therefore needs no gradient.
+    """
+    ours, theirs = features.permute(0, 2, 3, 1)[known].float(), targets[known].float()
+    ours, theirs = ours - ours.mean(0), theirs - theirs.mean(0)
+    with torch.no_grad():
+        gram = ours.T @ ours
+        gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-6)
+        best = torch.linalg.solve(gram, ours.T @ theirs)
+    return (ours @ best - theirs).square().sum() / theirs.square().sum().clamp(min=1e-6)
+
+
+def _missing_overlap(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return one less the mean soft IoU of the batch's classes, on every third row and column."""
+    down, across = (matrix[1::3] for matrix in _matrices(logits, labels))
+    labels = labels[:, None, 1::3, 1::3]
+    shares = (down @ (logits.contiguous() @ across.T)).softmax(1) * (labels >= 0)
+    truth = labels == torch.arange(logits.shape[1], device=labels.device)[:, None, None]
+    both, area = (shares * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
+    iou = both / (shares.sum((0, 2, 3)) + area - both).clamp(min=1)
+    return ((1 - iou) * (area > 0)).sum() / area.count_nonzero().clamp(min=1)
 
 
 def _mean_of_hard(surprise: Tensor, weight: Tensor, among: Tensor, kept: int | None) -> Tensor:

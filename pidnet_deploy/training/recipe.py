@@ -31,6 +31,8 @@ class Losses(Struct, frozen=True, forbid_unknown_fields=True):
     kept: Annotated[int, Meta(ge=1)] = 131_072  # pixels of a batch that OHEM keeps at least
     class_weights: bool = False
     edge_margin: Annotated[int, Meta(ge=0, le=64)] = 0
+    overlap: Amount = 0.0  # not in the paper: soft IoU, in which every class counts alike
+    teacher: Amount = 2.0  # where the recipe has one
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
@@ -39,6 +41,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     task: Literal["segmentation", "classification"] = "segmentation"
     variant: str | None = None
     weights: str | None = None
+    teacher: str | None = None
     classes: str | None = None
     epochs: Annotated[int, Meta(ge=1, le=10**6)] = 100
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 8  # BN needs two images after global pooling
@@ -47,7 +50,8 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     scales: tuple[Scale, Scale] = (0.5, 2.0)
     flip: bool = True
     colour_jitter: Share = 0.3
-    optimizer: Literal["sgd", "adamw"] = "adamw"
+    paste: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    optimizer: Literal["sgd", "adamw", "muon"] = "adamw"
     learning_rate: Annotated[float, Meta(gt=0)] = 2e-3
     weight_decay: Amount = 0.05
     schedule: Literal["poly", "step"] = "poly"
@@ -77,10 +81,9 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
 
     def public(self) -> "Recipe":
         """Return the recipe as files record it, with the folders left off its paths."""
-        weights, classes = (
-            path and printable(Path(path).name) for path in (self.weights, self.classes)
-        )
-        return msgspec.structs.replace(self, weights=weights, classes=classes)
+        paths = {"weights": self.weights, "teacher": self.teacher, "classes": self.classes}
+        names = {field: path and printable(Path(path).name) for field, path in paths.items()}
+        return msgspec.structs.replace(self, **names)
 
 
 def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe:

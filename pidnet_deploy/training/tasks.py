@@ -28,13 +28,15 @@ from pidnet_deploy.models.layers import Head
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.models.variants import Variant
 from pidnet_deploy.result import Result
-from pidnet_deploy.training.augment import augment, centre_crop, classifier_crop
-from pidnet_deploy.training.losses import losses
+from pidnet_deploy.training.augment import Example, augment, centre_crop, classifier_crop
+from pidnet_deploy.training.losses import losses, unexplained
 from pidnet_deploy.training.recipe import Recipe
+from pidnet_deploy.training.teacher import Teacher
 
 _log = logging.getLogger(__name__)
 _LARGEST_DEFAULT_CROP = 512
 _SAMPLES = 4
+_RARE = 0.25  # of a class's even share of the pixels
 
 
 class Task(ABC):
@@ -77,7 +79,9 @@ class Segmentation(Task):
 
     metric = "mIoU"
 
-    def __init__(self, recipe: Recipe, variant: Variant, data: Path, progress: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, variant: Variant, data: Path, device: str, progress: bool
+    ) -> None:
         self._recipe, self._variant = recipe, variant
         train, validation = training_splits(data)
         self._train, self._validation = train.samples, validation.samples
@@ -102,6 +106,11 @@ class Segmentation(Task):
         # A gentle preference for rare classes: on Cityscapes this spans about 0.85 to 1.15.
         rarity = 1 / np.log(np.maximum(seen.pixels, 1000))
         self._class_weights = torch.tensor(rarity / rarity.mean()).float()
+        self._rare = np.flatnonzero(seen.pixels < _RARE * seen.pixels.mean()).tolist()
+        self._teacher = None
+        if recipe.teacher:
+            images = [sample.image for sample in self._train]
+            self._teacher = Teacher(recipe.teacher, images, self.fingerprint, device, progress)
         self.card = Card(
             variant=variant.name,
             classes=self.classes,
@@ -133,16 +142,27 @@ class Segmentation(Task):
         return model
 
     def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
-        return augment(*self._reader.read_pair(self._train[index]), self.crop, self._recipe, rng)
+        donor = None
+        if self._recipe.paste and rng.random() < self._recipe.paste:
+            donor = self._example(int(rng.integers(self.images)))
+        return augment(self._example(index), self.crop, self._recipe, rng, donor, self._rare)
+
+    def _example(self, index: int) -> Example:
+        features = self._teacher[index] if self._teacher else None
+        return Example(*self._reader.read_pair(self._train[index]), features)
 
     def outputs(self, model: Any, pixels: Tensor) -> Any:
-        return model.forward_heads(normalise(pixels, self.card, channels_last=True))
+        return model.forward_features(normalise(pixels, self.card, channels_last=True))
 
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
-        labels, edges = targets
+        (heads, ours), (labels, edges, theirs) = outputs, targets
         settings = self._recipe.losses
         weights = self._class_weights.to(labels.device) if settings.class_weights else None
-        return losses(outputs, labels, edges, settings, weights).total(settings)
+        total = losses(heads, labels, edges, settings, weights).total(settings)
+        if self._teacher:
+            known = functional.interpolate(labels[:, None].float(), theirs.shape[1:3])[:, 0] >= 0
+            total = total + settings.teacher * unexplained(ours, theirs, known)
+        return total
 
     def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
         confusion, pictures, workers = Confusion(len(self.classes)), [], Workers(1)
@@ -171,7 +191,9 @@ class Classification(Task):
 
     metric = "accuracy"
 
-    def __init__(self, recipe: Recipe, variant: Variant, data: Path, progress: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, variant: Variant, data: Path, device: str, progress: bool
+    ) -> None:
         self._recipe, self._variant, self._crop = recipe, variant, recipe.crop or (224, 224)
         train, validation = (class_folders(data / split) for split in ("train", "val"))
         if unknown := sorted(validation.keys() - train.keys()):

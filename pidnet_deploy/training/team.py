@@ -11,6 +11,7 @@ from torch import Tensor, distributed, nn
 
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.kernels.cpu.target import host
 
 Value = TypeVar("Value")
 
@@ -75,3 +76,8 @@ def join(device: str | int | None) -> Iterator[Team]:
         yield Team(name, distributed.get_rank(), size, int(os.environ["LOCAL_WORLD_SIZE"]))
     finally:
         distributed.destroy_process_group()
+
+
+def has_bf16(device: str) -> bool:
+    """Say whether a device computes in BF16 by itself, which makes that the faster precision."""
+    return host().has("avx512bf16") if device == "cpu" else torch.cuda.is_bf16_supported(False)

@@ -1,0 +1,90 @@
+"""Distillation's targets: what a pre-trained vision transformer sees in each training image.
+
+They are computed once and kept in the cache, so a step never runs the teacher.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache as once
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from pidnet_deploy import cache
+from pidnet_deploy.errors import PidnetError, require, summary
+from pidnet_deploy.files import replacing, sha256
+from pidnet_deploy.images import to_pixels
+from pidnet_deploy.models.network import normalise
+from pidnet_deploy.progress import bar
+from pidnet_deploy.training.team import has_bf16
+
+CHANNELS = 64  # the principal components that are kept
+_PATCHES = 1728  # in an image; attention's cost grows with the square of this
+_PIXELS_PER_PATCH = 10  # at least, along a side
+_IMAGES_FOR_COMPONENTS = 24
+
+Features = NDArray[np.float16]
+
+
+class Teacher:
+    """Names a stored map of features for each image."""
+
+    def __init__(
+        self, name: str, images: Sequence[Path], data: str, device: str, progress: bool
+    ) -> None:
+        key = repr((name, data, [image.name for image in images], CHANNELS, _PATCHES))
+        self._folder = cache.folder() / "teachers" / sha256(key.encode())[:32]
+        model = once(lambda: _load(name).to(device))
+
+        def look(image: Path) -> Tensor:
+            return _features(model(), image, device)
+
+        some = images[:: -(-len(images) // _IMAGES_FOR_COMPONENTS)]
+        self._keep(
+            "components", lambda: _components(torch.cat([look(n).flatten(0, 1) for n in some]))
+        )
+        components = torch.from_numpy(np.load(self._folder / "components.npy"))
+        for index in bar("Asking the teacher", progress, range(len(images)), unit="image"):
+            self._keep(index, lambda: (look(images[index]) @ components).half())  # noqa: B023
+
+    def __getitem__(self, index: int) -> Features:
+        return np.load(self._folder / f"{index}.npy")
+
+    def _keep(self, name: int | str, compute: Callable[[], Tensor]) -> None:
+        if not (path := self._folder / f"{name}.npy").exists():
+            values = compute().numpy()
+            with replacing(path) as file:
+                np.save(file, values)
+
+
+def _load(name: str) -> Any:
+    transformers = require("transformers", "teacher")
+    try:
+        model = transformers.AutoModel.from_pretrained(name, use_safetensors=True)
+    except (OSError, ValueError) as error:
+        raise PidnetError(f"cannot load the teacher {name}: {summary(error)}") from error
+    if not model.config.model_type.startswith("dinov2"):
+        raise PidnetError(f"the teacher must be a DINOv2; {name} is a {model.config.model_type}")
+    return model.eval()
+
+
+def _features(model: Any, image: Path, device: str) -> Tensor:
+    pixels = torch.tensor(to_pixels(image), device=device)[None]
+    side = max(math.sqrt(pixels[..., 0].numel() / _PATCHES), _PIXELS_PER_PATCH)
+    rows, columns = (max(round(length / side), 1) for length in pixels.shape[1:3])
+    size = rows * model.config.patch_size, columns * model.config.patch_size
+    planes = functional.interpolate(normalise(pixels), size, mode="bicubic", antialias=True)
+    with torch.no_grad(), torch.autocast(pixels.device.type, torch.bfloat16, has_bf16(device)):
+        tokens = model(planes).last_hidden_state[0, -rows * columns :]
+    return tokens.float().reshape(rows, columns, -1).cpu()
+
+
+def _components(features: Tensor) -> Tensor:
+    """Return the main directions, half whitened so that sky and road do not drown the rest."""
+    variances, directions = torch.linalg.eigh(features.T.cov())
+    return directions[:, -CHANNELS:] / variances[-CHANNELS:].clamp(min=1e-6) ** 0.25
