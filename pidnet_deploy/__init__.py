@@ -1,6 +1,6 @@
 """PIDNet from a checkpoint to a fast, proven engine."""
 
-from pidnet_deploy.engines.build import build_engine
+from pidnet_deploy.engines.build import build_cpu_engine, build_engine
 from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.export import export_onnx
 from pidnet_deploy.models import load_model, save_model
@@ -13,6 +13,7 @@ __all__ = [
     "PidnetError",
     "Result",
     "Segmenter",
+    "build_cpu_engine",
     "build_engine",
     "export_onnx",
     "load_model",

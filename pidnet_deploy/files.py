@@ -13,12 +13,13 @@ from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 PathLike = str | os.PathLike[str]
-Kind = Literal["saved baseline", "checkpoint", "plan", "ONNX file", "image"]
+Kind = Literal["saved baseline", "checkpoint", "plan", "CPU engine", "ONNX file", "image"]
 
 _STARTS: dict[Kind, bytes] = {
     "saved baseline": rb"PK.{28}[0-9a-f]{64}\.png",
     "checkpoint": rb'PK|\x80[\x02-\x05]|.{8}\{"',
     "plan": rb".trt",
+    "CPU engine": rb"PIDNETCP",
     "ONNX file": rb"\x08",
     "image": rb"\x89PNG|\xff\xd8\xff",
 }
@@ -69,6 +70,14 @@ def sniff(data: bytes) -> Kind | None:
     return next((kind for kind, start in _STARTS.items() if re.match(start, data, re.DOTALL)), None)
 
 
+def kind_of(path: Path) -> Kind | None:
+    """Tell the kind of a file on disk, if there is one."""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return sniff(file.read(128))
+    return None
+
+
 def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
     """Return where a file of some kind is to go, or refuse before the work starts.
 
@@ -83,18 +92,25 @@ def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
         with suppress(OSError):  # one of the two does not exist
             if isinstance(source, str | os.PathLike) and path.samefile(source):
                 raise PidnetError(f"writing {path} would overwrite an input; choose another name")
-    if os.path.isfile(path):
-        with suppress(OSError), path.open("rb") as file:
-            if (found := sniff(file.read(128))) not in (None, kind):
-                raise PidnetError(
-                    f"writing would overwrite the {found} {path}; choose another name"
-                )
+    if (found := kind_of(path)) not in (None, kind):
+        raise PidnetError(f"writing would overwrite the {found} {path}; choose another name")
+    return path
+
+
+def output_folder(value: object) -> Path:
+    """Return where a folder of outputs is to go, or refuse before the work starts."""
+    path = as_path(value, "the output")
+    if blocker := next(filter(os.path.isfile, (path, *path.parents)), None):
+        raise PidnetError(f"cannot write to {path}: {blocker} is a file, not a folder")
     return path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once the block has finished."""
+def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once the block has finished.
+
+    Without `sync` that holds against any end of the process, but not against a power cut.
+    """
     target = path.resolve()  # write through a link, as a plain open() would
     partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     try:
@@ -106,7 +122,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with partial.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         raise PidnetError(f"cannot write {path}: {error.strerror or error}") from error
@@ -115,7 +132,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Replace a file atomically."""
-    with replacing(path) as file:
+    with replacing(path, sync=sync) as file:
         file.write(data)

@@ -43,3 +43,9 @@ def check_class_count(count: int, what: str) -> None:
     """Refuse a class count that a uint8 mask cannot hold."""
     if not 1 <= count <= MAX_CLASSES:
         raise PidnetError(f"{what} has {count} classes; a uint8 mask holds 1 to {MAX_CLASSES}")
+
+
+def check_threads(threads: object) -> None:
+    """Validate a `threads` argument, which may be None."""
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise PidnetError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")

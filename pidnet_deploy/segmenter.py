@@ -73,7 +73,7 @@ class Segmenter:
 
     def predict_batch(self, images: Iterable[ImageLike], *, bgr: bool = False) -> list[Result]:
         """Segment several images, in as few calls of the network as the engine allows."""
-        return list(self._run(images, bgr, self._engine.most_images or MAX_BATCH))
+        return list(self._run(images, bgr, self._engine.most_images or MAX_BATCH, streaming=False))
 
     def stream(self, frames: Iterable[ImageLike], *, bgr: bool = False) -> Iterator[Result]:
         """Yield a result for each frame, in order, with the work on neighbours overlapped.
@@ -82,7 +82,7 @@ class Segmenter:
         a frame is refused, the results of all earlier frames come first.
         """
         engine = self._engine
-        return self._run(frames, bgr, engine.card.batch or 1)
+        return self._run(frames, bgr, engine.card.batch or 1, streaming=True)
 
     def logits(self, image: ImageLike, *, bgr: bool = False) -> Logits:
         """Return the (classes, height, width) scores, at 1/8 of the network's input size."""
@@ -121,7 +121,9 @@ class Segmenter:
             raise PidnetError("bgr=True is for arrays; files and PIL images are always RGB")
         return self._engine.accept(image)
 
-    def _run(self, frames: Iterable[ImageLike], bgr: bool, most: int) -> Iterator[Result]:
+    def _run(
+        self, frames: Iterable[ImageLike], bgr: bool, most: int, *, streaming: bool
+    ) -> Iterator[Result]:
         single = isinstance(frames, str) or getattr(frames, "ndim", 4) != 4
         if single or not (isinstance(frames, Iterable) or hasattr(frames, "__getitem__")):
             raise PidnetError("pass a list or an iterator of images; use predict() for just one")
@@ -138,7 +140,8 @@ class Segmenter:
                 try:
                     if (images := next(batches, None)) is None:
                         break
-                    under_way.append((images, self._engine.begin(images, bgr)))
+                    begin = self._engine.begin_next if streaming else self._engine.begin
+                    under_way.append((images, begin(images, bgr)))
                 except Exception as error:
                     failure = error
                     break

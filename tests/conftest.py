@@ -1,5 +1,7 @@
 import functools
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -93,3 +95,20 @@ def dynamic_onnx(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_plan(small_onnx):
     return build_engine(small_onnx, precision="fp16").path
+
+
+@pytest.fixture(scope="session")
+def packaged_onnx(tmp_path_factory):
+    return export_onnx(path=tmp_path_factory.mktemp("packaged") / "s.onnx").path
+
+
+@pytest.fixture(scope="session")
+def emulated_driver(tmp_path_factory):
+    """A folder with a libcuda.so.1 that runs on the host."""
+    if not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    folder, tests = tmp_path_factory.mktemp("driver"), Path(__file__).parent
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{tests.parent}/pidnet_deploy/kernels"]
+    files = ["-Wl,-soname,libcuda.so.1", tests / "emulator" / "driver.cpp", "-o", "libcuda.so.1"]
+    subprocess.run(["g++", *flags, *files], cwd=folder, check=True)
+    return folder

@@ -1,7 +1,12 @@
 import importlib
+import runpy
+import shutil
 import subprocess
 import sys
+import warnings
+from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,8 +15,10 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
+from pidnet_deploy import Segmenter
 from pidnet_deploy.kernels.cpu.target import Target, host
 from pidnet_deploy.models.network import normalise
+from pidnet_deploy.scene import street_scene
 
 ROOT = Path(__file__).parent.parent
 CPU_BACKENDS = ["native"] * host().supported + ["openvino", "onnxruntime"]
@@ -73,3 +80,58 @@ def damage(source, target, change, name="head.hidden.conv.weight"):
     tensor.CopyFrom(onnx.numpy_helper.from_array(change(values).astype(values.dtype), name))
     onnx.save(model, target)
     return target
+
+
+def example_mask(name, model):
+    """Run one of the embedding examples. Return its mask, and that of `Segmenter`."""
+    image = save(street_scene((360, 480)), "street.png")
+    with mock.patch.object(sys, "argv", [name, str(model), str(image), "mask.png"]):
+        runpy.run_path(ROOT / "engines" / "examples" / name)
+    with Segmenter(model) as segmenter:
+        return np.asarray(Image.open("mask.png")), segmenter.predict(image).mask
+
+
+def assert_sound_page(path, verdict, *texts):
+    """Open a report in Chromium, at a desktop's width and at a phone's."""
+    from playwright.sync_api import sync_playwright
+
+    assert verdict in Path(path).read_text()
+    if not (chromium := shutil.which("chromium")):
+        warnings.warn("there is no chromium, so the page was not opened", stacklevel=2)
+        return
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, events = browser.new_page(offline=True), []
+        for event in ("request", "console", "pageerror", "dialog"):
+            page.on(event, events.append)
+        page.goto(address := Path(path).resolve().as_uri())
+        shown = page.inner_text("body")
+        assert shown.startswith(verdict)
+        assert [text for text in texts if text not in shown] == []
+        assert page.evaluate(
+            "document.images.length >= 3 && [...document.images].every(i => i.naturalWidth)"
+        )
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.locator("svg circle").first.is_visible()
+        assert [getattr(event, "url", event) for event in events] == [address]
+        browser.close()
+
+
+def record(path, count, size=(48, 64), codec="libx264", times=None, rotation=0, **options):
+    import av
+
+    with av.open(path, "w", **options) as container:
+        stream = container.add_stream(codec, 25)
+        stream.height, stream.width = size
+        stream.pix_fmt = "yuv444p" if size[0] % 2 else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        scene = street_scene(size)
+        for n in range(count):
+            frame = av.VideoFrame.from_ndarray(np.roll(scene, n, 1), "rgb24")
+            frame.pts, frame.time_base = times[n] if times else n, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path

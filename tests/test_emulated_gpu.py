@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -9,14 +8,8 @@ from pidnet_deploy.kernels import ptx
 from tests.support import ROOT
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_the_gpu_pipeline_on_an_emulated_driver(tmp_path):
+def test_the_gpu_pipeline_on_an_emulated_driver(emulated_driver):
     pytest.importorskip("tensorrt_rtx")
-    source = ROOT / "tests" / "emulator" / "driver.cpp"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{ptx.SOURCE.parent}"]
-    subprocess.run(
-        ["g++", *flags, "-Wl,-soname,libcuda.so.1", source, "-o", "libcuda.so.1"], check=True
-    )
     done = subprocess.run(
         [
             sys.executable,
@@ -26,9 +19,12 @@ def test_the_gpu_pipeline_on_an_emulated_driver(tmp_path):
             "-p",
             "no:cacheprovider",
             "tests/gpu/test_pipeline.py",
+            "tests/gpu/test_examples.py",
+            "-k",
+            "not pycuda",
         ],
         cwd=ROOT,
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PIDNET_EMULATED_GPU": "1"},
+        env=os.environ | {"LD_LIBRARY_PATH": str(emulated_driver), "PIDNET_EMULATED_GPU": "1"},
         capture_output=True,
         text=True,
         check=False,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pidnet_deploy.card import format_size
 from pidnet_deploy.cli import shell
-from pidnet_deploy.engines.build import build_engine
+from pidnet_deploy.engines.build import build_cpu_engine, build_engine
 from pidnet_deploy.engines.plan import card_path, details
 from pidnet_deploy.errors import PidnetError
 
@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="N",
         help="an architecture for TensorRT-RTX, such as 86, 89 or 120; may be repeated",
     )
+    add("--cpu", action="store_true", help="build FILE.cpu, the C++ library's fastest CPU engine")
     return shell.run(parser, _build, argv)
 
 
@@ -52,7 +53,20 @@ def _only_onnx_file() -> Path:
     return files[0]
 
 
+def _build_for_cpu(arguments: Namespace) -> int:
+    if any(value for name, value in vars(arguments).items() if name not in ("onnx", "file", "cpu")):
+        raise PidnetError("--cpu takes only -o; pidnet-export chooses the size and the precision")
+    source = arguments.onnx or _only_onnx_file()
+    done = build_cpu_engine(source, arguments.file)
+    print(f"Wrote {done.path}, for processors like this one: {done.card.describe()}")
+    print("Next: open it with pidnet::Segmenter in C++")
+    print(f"  or measure its kernels: pidnet-bench --engine {shell.quote(source)} --backend native")
+    return 0
+
+
 def _build(arguments: Namespace) -> int:
+    if arguments.cpu:
+        return _build_for_cpu(arguments)
     done = build_engine(
         arguments.onnx or _only_onnx_file(),
         arguments.file,

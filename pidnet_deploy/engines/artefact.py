@@ -32,6 +32,11 @@ class Artefact:
         self.path = source.file or Path(source.weights.name)
         # Only a damaged file is judged by its name, so that its error is about what it should be.
         self.kind = sniff(source.data) or _SUFFIXES.get(self.path.suffix.lower(), "checkpoint")
+        if self.kind == "CPU engine":
+            raise PidnetError(
+                f"{self.path} is a CPU engine, for the C++ library; pass its ONNX file, which the"
+                " native backend runs with the same kernels"
+            )
         if self.kind in ("image", "saved baseline"):
             raise PidnetError(f"{self.path} is not a plan, an ONNX file or a checkpoint")
 

@@ -106,6 +106,10 @@ class Engine(ABC):
     def begin(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
         """Start `segment`, and return a function that waits for it. Call that exactly once."""
 
+    def begin_next(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
+        """Do as `begin` in a stream, where the rate matters more than one frame's delay."""
+        return self.begin(images, bgr)
+
     def close(self) -> None:
         """Release threads and memory."""
         self.workers.close()

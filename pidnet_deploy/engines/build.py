@@ -1,30 +1,43 @@
-"""From an ONNX file to a plan and its card."""
+"""From an ONNX file to a plan and its card, or to a CPU engine."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from msgspec.structs import replace
 
 from pidnet_deploy.card import Card, Plan
-from pidnet_deploy.data.layouts import open_calibration
+from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.engines import trt
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import Gpu, NoGpuError, open_gpu
 from pidnet_deploy.engines.plan import card_path, write_plan
 from pidnet_deploy.engines.profile import Given, resolve_profile
 from pidnet_deploy.errors import PidnetError, choose, install_hint
-from pidnet_deploy.files import PathLike, as_path, output_path, printable, read_bytes, sha256
+from pidnet_deploy.files import (
+    PathLike,
+    as_path,
+    output_path,
+    printable,
+    read_bytes,
+    sha256,
+    write_bytes,
+)
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _MAX_WORKSPACE_MIB = 2**22
 
 
 @dataclass(frozen=True)
 class Built:
-    """A written plan. It can be passed wherever a path can."""
+    """A written engine. It can be passed wherever a path can."""
 
     path: Path
     card: Card
@@ -38,7 +51,7 @@ def build_engine(
     path: PathLike | None = None,
     *,
     precision: Literal["fp32", "fp16", "int8"] | None = None,
-    calib: PathLike | None = None,
+    calib: PathLike | Dataset | None = None,
     min_shape: Given = None,
     opt_shape: Given = None,
     max_shape: Given = None,
@@ -66,19 +79,14 @@ def build_engine(
         sm: The architectures that TensorRT-RTX builds for, such as (86, 89).
         progress: Show a bar on stderr.
     """
-    from onnx.numpy_helper import to_array
-
     from pidnet_deploy.engines.builder import Settings, serialise
-    from pidnet_deploy.export.graph import cut_at_logits, parse_model
+    from pidnet_deploy.export.graph import cut_at_logits
     from pidnet_deploy.export.half import to_fp16
     from pidnet_deploy.export.outputs import add_outputs
     from pidnet_deploy.export.qdq import to_tensorrt_form
 
     source = as_path(onnx, "the ONNX file")
-    graph, card = parse_model(read_bytes(source), source)
-    for tensor in graph.graph.initializer:
-        if not np.isfinite(to_array(tensor)).all():
-            raise PidnetError(f"{tensor.name} in {source} holds NaN or infinity; export it again")
+    graph, card = _read(source)
     path = output_path(path or source.with_suffix(".plan"), "plan", source, timing_cache)
     output_path(card_path(path), None, source, timing_cache)
     choose("precision", precision or "fp32", ("fp32", "fp16", "int8"))
@@ -131,6 +139,41 @@ def build_engine(
     card = replace(card, plan=plan)
     write_plan(path, data, card)
     return Built(path, card)
+
+
+def build_cpu_engine(onnx: PathLike, path: PathLike | None = None) -> Built:
+    """Compile an ONNX file of a fixed size for this kind of processor, for the C++ library.
+
+    Args:
+        onnx: An FP32 or INT8 file from `export_onnx`.
+        path: The file to write; by default the ONNX file's name with `.cpu`.
+    """
+    from pidnet_deploy.engines.native.ahead import compile_ahead
+    from pidnet_deploy.export.graph import cut_at_logits
+
+    source = as_path(onnx, "the ONNX file")
+    graph, card = _read(source)
+    path = output_path(path or source.with_suffix(".cpu"), "CPU engine", source)
+    if card.size is None or card.precision == "fp16":
+        raise PidnetError(
+            f"a CPU engine has one size and is FP32 or INT8, unlike {source}; export it with"
+            " --size HxW and without --fp16"
+        )
+    cut_at_logits(graph)
+    write_bytes(path, compile_ahead(graph, card, card.size))
+    return Built(path, card)
+
+
+def _read(source: Path) -> tuple[ModelProto, Card]:
+    from onnx.numpy_helper import to_array
+
+    from pidnet_deploy.export.graph import parse_model
+
+    graph, card = parse_model(read_bytes(source), source)
+    for tensor in graph.graph.initializer:
+        if not np.isfinite(to_array(tensor)).all():
+            raise PidnetError(f"{tensor.name} in {source} holds NaN or infinity; export it again")
+    return graph, card
 
 
 def _choose_builder(device: str | int | None, rtx: bool) -> tuple[trt.Library, Gpu | None]:

@@ -98,7 +98,7 @@ def _build(
     network, _parser = parse(library, builder, graph)
     config = configure(library, builder, card, settings)
     timings = None if library.rtx else _Timings(library, config, settings)
-    with progress.bar("Building", settings.progress, unit="step", delay=0) as bar:
+    with progress.bar("Building", settings.progress, unit="step") as bar:
         config.progress_monitor = _monitor(library.module, bar, cancelled)
         plan = builder.build_serialized_network(network, config)
     if plan is None:

@@ -14,7 +14,7 @@ from pidnet_deploy.engines.plan import source_of
 from pidnet_deploy.errors import PidnetError, UnsupportedError, choose, install_hint, require
 from pidnet_deploy.files import Kind
 from pidnet_deploy.kernels.workers import usable_cores
-from pidnet_deploy.limits import MAX_THREADS, checked_size
+from pidnet_deploy.limits import check_threads, checked_size
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def open_engine(
     """Open the fastest engine that meets the request, or say why there is none."""
     choose("backend", backend or BACKENDS[0], BACKENDS)
     choose("precision", precision or "fp32", _ALL)
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
-        raise PidnetError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    check_threads(threads)
     if size is not None:
         size = checked_size(size)
     stored = artefact.precision  # which also validates the file, before any talk of backends
@@ -97,6 +96,12 @@ def open_engine(
         engine.close()
         raise PidnetError(problem)
     return engine
+
+
+def offers(on_gpu: bool) -> list[tuple[str, Precision]]:
+    """List the installed backends that run ONNX files, with each precision that they have here."""
+    routes = [r for r in ROUTES if r.on_gpu == on_gpu and "ONNX file" in r.kinds and _usable(r)]
+    return [(r.backend, p) for r in routes for p in r.precisions if _computes_in(r, p)]
 
 
 def _open(route: Route, artefact: Artefact, request: Request) -> Engine:

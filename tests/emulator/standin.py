@@ -38,7 +38,8 @@ def memory(address, like_array):
 
 
 def context(session):
-    addresses, shapes = {}, {}
+    addresses, fixed = {}, tuple(session.get_inputs()[0].shape)
+    shapes = {"image": fixed} if all(isinstance(n, int) for n in fixed) else {}
     names = [output.name for output in session.get_outputs()]
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -69,6 +70,9 @@ def engine(data):
         create_runtime_config=lambda: like(
             trt.IRuntimeConfig, create_runtime_cache=lambda: kernels
         ),
+        get_tensor_shape={
+            t.name: t.shape for t in (*session.get_inputs(), *session.get_outputs())
+        }.get,
         create_execution_context=lambda *config: context(session),
     )
 

@@ -1,26 +1,42 @@
 """The engine around the compiled program."""
 
+import copy
+import itertools
+import math
 import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
-from pidnet_deploy.card import Size, logits_size
+from pidnet_deploy.card import Card, Size, logits_size
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Laps, Request
 from pidnet_deploy.engines.host import HostEngine
 from pidnet_deploy.engines.lowering.program import Program
 from pidnet_deploy.engines.lowering.reading import read_graph
-from pidnet_deploy.engines.lowering.values import expect
+from pidnet_deploy.engines.lowering.values import View, expect
 from pidnet_deploy.engines.native.steps import CpuAssembly, Step
 from pidnet_deploy.engines.native.workspace import Workspace
+from pidnet_deploy.images import Mask, Pixels
 from pidnet_deploy.kernels.cpu.compiler import compiler
-from pidnet_deploy.kernels.cpu.target import host
+from pidnet_deploy.kernels.cpu.target import Target, host
 from pidnet_deploy.kernels.reference import Logits
 
 _KEPT_SIZES = 4
 _KEPT_PIXELS = 2**23  # of the sizes that are kept beside the latest
+_MOST_PIXELS_IN_HALVES = 2**22  # larger frames gain little, and each half needs their memory
+
+
+def lower(model: onnx.ModelProto, card: Card, target: Target) -> tuple[Program[Step], View]:
+    """Return a graph's steps for a processor, and where they leave the logits."""
+    expect(target.supported, "here: it needs Linux and AVX2")
+    expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
+    program: Program[Step] = Program(target.lanes, partial(CpuAssembly, target=target))
+    return program, read_graph(model.graph, program, len(card.classes))
 
 
 class NativeEngine(HostEngine):
@@ -28,21 +44,36 @@ class NativeEngine(HostEngine):
 
     backend = "native"
     pads_batches = False
+    depth = 3  # one frame for each half of the threads, and the next
 
     def __init__(self, artefact: Artefact, request: Request) -> None:
         model, card = artefact.network
         target = host()
-        expect(target.supported, "here: it needs Linux and AVX2")
-        expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
-        self._program: Program[Step] = Program(target.lanes, partial(CpuAssembly, target=target))
-        self._logits = read_graph(model.graph, self._program, len(card.classes))
-        super().__init__(card, request)
+        self._program, self._logits = lower(model, card, target)
         self.precision = "int8" if card.precision == "int8" else "fp32"
         self._compiler = compiler(target)
         steps = self._program.steps
         self._functions = [self._compiler.kernel(s.kernel, len(s.operands)) for s in steps]
+        self._start(card, request)
+        # A copy shares the weights and the code, and gets threads and memory of its own.
+        self._halves = [copy.copy(self) for _ in range(0 if request.threads % 2 else 2)]
+        for half in self._halves:
+            half._start(card, replace(request, threads=request.threads // 2))
+        self._turns = itertools.cycle(self._halves)
+
+    def _start(self, card: Card, request: Request) -> None:
+        super().__init__(card, request)
         self._workspaces: dict[Size, Workspace] = {}  # the most recently used comes last
         self._turn = threading.Lock()  # one call already uses every thread
+
+    def begin_next(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
+        """Threads that share a frame wait for each other at every step. Two frames wait less."""
+        small = math.prod(self.input_shape(images)[1:]) <= _MOST_PIXELS_IN_HALVES
+        return (next(self._turns) if small and self._halves else self).begin(images, bgr)
+
+    def close(self) -> None:
+        for engine in (*self._halves, self):
+            HostEngine.close(engine)
 
     def logits(self, batch: NDArray[np.uint8], laps: Laps) -> Logits:
         size = batch.shape[1], batch.shape[2]

@@ -26,17 +26,13 @@ class Workspace:
         self, program: Program[Step], functions: Sequence[int], size: Size, threads: int
     ) -> None:
         self.size, self._threads = size, threads
-        self._maps = self._allocate(program)
+        self.maps = self._allocate(program)
         self._tables: list[NDArray[np.int64]] = []
         self._image_words: list[NDArray[np.int64]] = []
         steps, scratch = [], 0
         for step, function in zip(program.steps, functions, strict=True):
-            output = step.operands[0]
-            assert isinstance(output, View)
-            tasks = step.kernel.tasks(self._size_of(output.tensor), threads)
-            table = np.array(
-                [*tasks, *(w for o in step.operands for w in self._words(o))], np.int64
-            )
+            tasks = self.tasks(step, threads)
+            table = np.array([*tasks, *(w for o in step.operands for w in self.words(o))], np.int64)
             for slot, operand in enumerate(step.operands):
                 if isinstance(operand, View) and operand.tensor is program.image:
                     self._image_words.append(table[len(Tasks._fields) + 4 * slot :])
@@ -62,17 +58,24 @@ class Workspace:
 
     def read(self, view: View) -> NDArray[np.float32]:
         """Return an FP32 view's (height, width, channels) values, until the next run."""
-        return self._maps[view.tensor].view(np.float32)[..., view.start : view.start + view.width]
+        return self.maps[view.tensor].view(np.float32)[..., view.start : view.start + view.width]
+
+    def tasks(self, step: Step, threads: int) -> Tasks:
+        """Divide a step's work among some threads."""
+        output = step.operands[0]
+        assert isinstance(output, View)
+        return step.kernel.tasks(self._size_of(output.tensor), threads)
 
     def _size_of(self, tensor: Tensor) -> Size:
         return tensor.shape((1, *self.size))[1:3]
 
-    def _words(self, operand: View | NDArray[np.generic]) -> tuple[int, int, int, int]:
+    def words(self, operand: View | NDArray[np.generic]) -> tuple[int, int, int, int]:
+        """Return an operand's place in a table: its address, row stride, height and width."""
         if not isinstance(operand, View):
             return operand.ctypes.data, 0, 0, 0
-        if operand.tensor not in self._maps:  # the image, whose address comes with each call
+        if operand.tensor not in self.maps:  # the image, whose address comes with each call
             return 0, 3 * self.size[1], *self.size
-        pixels = self._maps[operand.tensor]
+        pixels = self.maps[operand.tensor]
         address = pixels.ctypes.data + operand.start * operand.tensor.item
         return address, pixels.strides[0], *self._size_of(operand.tensor)
 

@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache as remember
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding
@@ -15,45 +15,42 @@ from pidnet_deploy.kernels.cpu.code import Code
 from pidnet_deploy.kernels.cpu.target import Target
 
 
-class Compiler:
-    """Holds the functions of one target for the life of the process."""
+class Function(NamedTuple):
+    """Something to compile. The key holds all that its code depends on."""
 
-    def __init__(self, target: Target) -> None:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        self._target = target
-        self._machine = self._new_machine()
-        self._loader = binding.create_mcjit_compiler(
-            binding.parse_assembly(""), self._new_machine()
-        )
-        self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
-        address = self._function("scheduler", schedule.PARAMETERS, schedule.write_scheduler)
-        # A call through ctypes releases the GIL.
-        self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(schedule.PARAMETERS))(address)
+    key: object
+    parameters: Sequence[Any]
+    write: Callable[[Code], None]
 
-    def kernel(self, kernel: frame.Kernel, operands: int) -> int:
-        """Return the address of a kernel's function."""
-        return self._function(
-            kernel, frame.PARAMETERS, lambda code: kernel.write(frame.Frame(code, operands))
-        )
+    @classmethod
+    def of(cls, kernel: frame.Kernel, operands: int) -> "Function":
+        """Describe a kernel's function."""
+        return cls(kernel, frame.PARAMETERS, lambda code: kernel.write(frame.Frame(code, operands)))
 
-    def _function(
-        self, key: object, parameters: Sequence[Any], write: Callable[[Code], None]
-    ) -> int:
-        entry = cache.entry("o", key, self._target, llvmlite.__version__, cache.code_stamp())
-        name = f"pidnet_{entry.stem}"
-        with self._lock:
-            if name not in self._addresses:
-                if (machine_code := cache.load(entry)) is None:
-                    code = Code(self._target, name, parameters)
-                    write(code)
-                    machine_code = self._compile(code.finish())
-                    cache.save(entry, machine_code)
-                self._loader.add_object_file(binding.ObjectFileRef.from_data(machine_code))
-                self._loader.finalize_object()
-                self._addresses[name] = self._loader.get_function_address(name)
-            return self._addresses[name]
+
+SCHEDULER = Function("scheduler", schedule.PARAMETERS, schedule.write_scheduler)
+
+
+class Assembler:
+    """Makes object files: to load into this process, or with `shared` to link into a library."""
+
+    def __init__(self, target: Target, *, shared: bool) -> None:
+        self._key = target, shared, llvmlite.__version__, cache.code_stamp()
+        self._target, self._machine = target, _machine(target, shared)
+
+    def name(self, function: Function) -> str:
+        """Return a function's symbol."""
+        return f"pidnet_{cache.entry('o', function.key, self._key).stem}"
+
+    def object_file(self, function: Function) -> bytes:
+        """Return an object file that defines that symbol."""
+        entry = cache.entry("o", function.key, self._key)
+        if (machine_code := cache.load(entry)) is None:
+            code = Code(self._target, self.name(function), function.parameters)
+            function.write(code)
+            machine_code = self._compile(code.finish())
+            cache.save(entry, machine_code)
+        return machine_code
 
     def _compile(self, text: str) -> bytes:
         module = binding.parse_assembly(text)
@@ -65,10 +62,42 @@ class Compiler:
         passes.getModulePassManager().run(module, passes)
         return self._machine.emit_object(module)
 
-    def _new_machine(self) -> Any:
-        return binding.Target.from_default_triple().create_target_machine(
-            self._target.name, self._target.features, opt=2, jit=True
+
+class Compiler:
+    """Holds the functions of one target for the life of the process."""
+
+    def __init__(self, target: Target) -> None:
+        self._assembler = Assembler(target, shared=False)
+        self._loader = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), _machine(target, False)
         )
+        self._addresses: dict[str, int] = {}
+        self._lock = threading.Lock()
+        # A call through ctypes releases the GIL.
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(schedule.PARAMETERS))
+        self.run = signature(self._address(SCHEDULER))
+
+    def kernel(self, kernel: frame.Kernel, operands: int) -> int:
+        """Return the address of a kernel's function."""
+        return self._address(Function.of(kernel, operands))
+
+    def _address(self, function: Function) -> int:
+        name = self._assembler.name(function)
+        with self._lock:
+            if name not in self._addresses:
+                machine_code = self._assembler.object_file(function)
+                self._loader.add_object_file(binding.ObjectFileRef.from_data(machine_code))
+                self._loader.finalize_object()
+                self._addresses[name] = self._loader.get_function_address(name)
+            return self._addresses[name]
+
+
+def _machine(target: Target, shared: bool) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    form = {"reloc": "pic", "codemodel": "small"} if shared else {"jit": True}
+    triple = binding.Target.from_default_triple()
+    return triple.create_target_machine(target.name, target.features, opt=2, **form)
 
 
 @remember

@@ -1,0 +1,60 @@
+#include "card.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace pidnet {
+namespace {
+
+// As in pidnet_deploy/card.py and pidnet_deploy/limits.py.
+constexpr int format_version = 1;
+constexpr int max_side = 16384;
+constexpr std::size_t max_pixels = std::size_t(1) << 26;
+constexpr std::size_t max_classes = 256;
+
+Card read(const nlohmann::json& json) {
+  Card card;
+  json.at("classes").get_to(card.classes);
+  json.at("palette").get_to(card.palette);
+  json.at("precision").get_to(card.precision);
+  json.at("output").get_to(card.output);
+  if (const auto& size = json.at("size"); !size.is_null()) card.size = Size{size.at(0), size.at(1)};
+  if (const auto plan = json.value("plan", nlohmann::json()); !plan.is_null()) {
+    const auto text = [&](const char* key) { return plan.at(key).get<std::string>(); };
+    card.plan = Plan{text("sha256"),
+                     text("module") + " " + text("version") + " for " + text("target"),
+                     plan.at("minimum"), plan.at("maximum")};
+  }
+  return card;
+}
+
+}  // namespace
+
+Card parse_card(std::string_view text, const std::string& source) {
+  const std::string subject = "the card of " + source;
+  Card card;
+  try {
+    const auto json = nlohmann::json::parse(text);
+    if (const int version = json.at("format_version"); version != format_version)
+      throw Error(subject + " has format version " + std::to_string(version) +
+                  ", and this release reads version 1; upgrade the library");
+    card = read(json);
+  } catch (const nlohmann::json::exception& error) {
+    throw Error(subject + " is damaged (" + error.what() + "); export the model again");
+  }
+  const std::size_t count = card.classes.size();
+  if (count < 1 || count > max_classes || card.palette.size() != count)
+    throw Error(subject + " must have 1 to 256 classes, each with a colour; export the model again");
+  if (card.size) check_size(*card.size, "the size in " + subject);
+  return card;
+}
+
+void check_size(Size size, const std::string& what) {
+  if (size.height < 1 || size.width < 1)
+    throw Error(what + " is " + size.text() + ": it has no pixels");
+  if (std::max(size.height, size.width) > max_side || size.pixels() > max_pixels)
+    throw Error(what + " is " + size.text() + "; the limit is " + std::to_string(max_side) +
+                " pixels a side and " + std::to_string(max_pixels) + " in all");
+}
+
+}  // namespace pidnet

@@ -1,0 +1,43 @@
+// The card by which every model describes itself. docs/reference.md gives its format.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "pidnet/segmenter.hpp"
+
+namespace pidnet {
+
+struct Size {
+  int height = 0;
+  int width = 0;
+
+  std::size_t pixels() const { return std::size_t(height) * width; }
+  Size of_logits() const { return {(height + 7) / 8, (width + 7) / 8}; }
+  std::string text() const { return std::to_string(height) + "x" + std::to_string(width); }
+  bool operator==(Size other) const { return height == other.height && width == other.width; }
+};
+
+struct Plan {
+  std::string sha256;
+  std::string origin;          // the TensorRT release and the GPU that it was built for
+  std::array<int, 3> minimum;  // batch, height, width
+  std::array<int, 3> maximum;
+};
+
+struct Card {
+  std::vector<std::string> classes;
+  std::vector<std::array<std::uint8_t, 3>> palette;
+  std::optional<Size> size;  // none where it is dynamic
+  std::string precision;
+  std::string output;
+  std::optional<Plan> plan;
+};
+
+// `source` names the file in errors.
+Card parse_card(std::string_view text, const std::string& source);
+
+// Refuses an empty or oversized image.
+void check_size(Size size, const std::string& what);
+
+}  // namespace pidnet

@@ -1,0 +1,157 @@
+// The `native` backend: runs the machine code and the tables of a CPU engine.
+// pidnet_deploy/engines/native/ahead.py writes that file, and describes its format.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "files.hpp"
+#include "host.hpp"
+
+namespace pidnet {
+namespace {
+
+using Word = std::int64_t;
+using Json = nlohmann::json;
+
+constexpr int format_version = 1;
+constexpr std::size_t magic_bytes = 8, hash_bytes = 64;
+const std::string rebuild = "; build it here with pidnet-build-engine --cpu";
+
+template <typename T>
+Word word(T* address) { return reinterpret_cast<Word>(address); }
+
+// Zeroed memory, in huge pages where the system grants them.
+class Block {
+ public:
+  explicit Block(std::size_t size) : size_(std::max<std::size_t>(size, 1)) {
+    data_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+    madvise(data_, size_, MADV_HUGEPAGE);
+  }
+  Block(const Block&) = delete;
+  ~Block() { munmap(data_, size_); }
+  char* at(std::size_t offset) const { return static_cast<char*>(data_) + offset; }
+
+ private:
+  std::size_t size_;
+  void* data_;
+};
+
+// A shared object that is loaded from memory.
+class Code {
+ public:
+  explicit Code(std::string_view bytes) : file_(memfd_create("pidnet", MFD_CLOEXEC)) {
+    // The file stays open, because the loader knows a library by this name.
+    const std::string name = "/proc/self/fd/" + std::to_string(file_);
+    const bool written = write(file_, bytes.data(), bytes.size()) == ssize_t(bytes.size());
+    if (written && (handle_ = dlopen(name.c_str(), RTLD_NOW))) return;
+    const std::string reason = written ? dlerror() : std::strerror(errno);
+    close(file_);
+    throw Error("cannot load the engine's code (" + reason + "); open the ONNX file instead");
+  }
+  Code(const Code&) = delete;
+  ~Code() { dlclose(handle_), close(file_); }
+  void* function(const std::string& name) const { return dlsym(handle_, name.c_str()); }
+
+ private:
+  int file_;
+  void* handle_ = nullptr;
+};
+
+void check_processor(const Json& needs, const std::string& path) {
+  std::ifstream info("/proc/cpuinfo");
+  std::string line;
+  while (std::getline(info, line) && line.rfind("flags", 0) != 0) {}
+  for (const std::string flag : needs)
+    if ((line + " ").find(" " + flag + " ") == std::string::npos)
+      throw Error(path + " was built for a processor with " + flag + ", which this one lacks" + rebuild);
+}
+
+class NativeEngine : public HostEngine {
+ public:
+  NativeEngine(const Json& header, std::string_view body, const std::string& path, int threads)
+      : HostEngine(threads), code_(body.substr(0, header.at("code"))), memory_(header.at("memory")) {
+    backend = "native";
+    card = parse_card(header.at("card").dump(), path);
+    precision = card.precision == "int8" ? "int8" : "fp32";
+    const auto constants = body.substr(header.at("code"));
+    std::memcpy(memory_.at(0), constants.data(), constants.size());
+    for (const auto& [offset, size, value] : header.at("fills").get<std::vector<std::array<Word, 3>>>())
+      std::memset(memory_.at(offset), int(value), size);
+    const auto [offset, row, pixel] = header.at("logits").get<std::array<std::size_t, 3>>();
+    logits_ = {reinterpret_cast<float*>(memory_.at(offset)), int(card.classes.size()),
+               card.size->of_logits(), row / sizeof(float), pixel / sizeof(float), 1};
+    scheduler_ = reinterpret_cast<Scheduler>(code_.function(header.at("scheduler")));
+    for (const Json& step : header.at("steps")) add(step);
+    counter_bytes_ = tables_.size() * (workers_.count() + 1) * header.at("counter").get<std::size_t>();
+    counters_.emplace(counter_bytes_);
+    scratch_.emplace(scratch_bytes_ * workers_.count());
+  }
+
+ private:
+  using Scheduler = void (*)(Word* steps, Word count, char* counters, Word thread, Word threads,
+                             char* scratch);
+
+  void add(const Json& step) {
+    const Json& divisions = step.at("tasks");  // for one thread, for two, and so on
+    auto& table = tables_.emplace_back(
+        divisions.at(std::min<std::size_t>(workers_.count(), divisions.size()) - 1).get<std::vector<Word>>());
+    const Word spans = table[0], groups = table[2], scratch = table[3];
+    table.reserve(table.size() + 4 * step.at("operands").size());
+    for (const Json& operand : step.at("operands")) {
+      table.push_back(operand[0].is_null() ? 0 : word(memory_.at(operand[0])));
+      if (operand[0].is_null()) image_words_.push_back(&table.back());
+      table.insert(table.end(), {operand[1].get<Word>(), operand[2].get<Word>(), operand[3].get<Word>()});
+    }
+    steps_.insert(steps_.end(), {word(code_.function(step.at("function"))), word(table.data()), spans * groups});
+    scratch_bytes_ = std::max<std::size_t>(scratch_bytes_, (scratch / 4096 + 1) * 4096);
+  }
+
+  Logits run(const std::uint8_t* image, Size) override {
+    for (Word* address : image_words_) *address = word(image);
+    std::memset(counters_->at(0), 0, counter_bytes_);
+    workers_.run(workers_.count(), [this](int thread, int threads) {
+      scheduler_(steps_.data(), Word(tables_.size()), counters_->at(0), thread, threads,
+                 scratch_->at(thread * scratch_bytes_));
+    });
+    return logits_;
+  }
+
+  Code code_;
+  Block memory_;
+  std::optional<Block> counters_, scratch_;
+  std::size_t counter_bytes_ = 0, scratch_bytes_ = 0;
+  std::vector<std::vector<Word>> tables_;
+  std::vector<Word> steps_;
+  std::vector<Word*> image_words_;
+  Scheduler scheduler_;
+  Logits logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> open_native(std::string data, const std::string& path, const Options& options) {
+  const auto rest = std::string_view(data).substr(std::min(magic_bytes + hash_bytes, data.size()));
+  if (data.substr(magic_bytes, hash_bytes) != sha256(rest))
+    throw Error(path + " is cut off or damaged; copy it again, or run pidnet-build-engine --cpu");
+  try {
+    const std::size_t end = rest.find('\n');
+    const Json header = Json::parse(rest.substr(0, end));
+    if (header.at("format_version") != format_version)
+      throw Error(path + " is from another release of pidnet-deploy" + rebuild);
+    check_processor(header.at("needs"), path);
+    return std::make_unique<NativeEngine>(header, rest.substr(end + 1), path, options.threads);
+  } catch (const Json::exception& error) {
+    throw Error(path + " is damaged (" + error.what() + ")" + rebuild);
+  }
+}
+
+}  // namespace pidnet

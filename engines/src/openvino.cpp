@@ -1,0 +1,92 @@
+// The `openvino` backend: an ONNX file, cut at its logits, on the CPU.
+#include <algorithm>
+#include <cctype>
+#include <openvino/runtime/core.hpp>
+
+#include "host.hpp"
+
+namespace pidnet {
+namespace {
+
+class OpenVinoEngine : public HostEngine {
+ public:
+  OpenVinoEngine(const std::string& data, const std::string& path, const Options& options)
+      : HostEngine(options.threads) {
+    backend = "openvino";
+    const auto whole = core_.read_model(data, ov::Tensor());
+    if (!whole->has_rt_info("framework", "pidnet_card"))
+      throw Error(path + " has no card; export it from its checkpoint with pidnet-export");
+    card = parse_card(whole->get_rt_info<std::string>("framework", "pidnet_card"), path);
+    const auto logits = whole->output("logits").get_node()->input_value(0);
+    const auto model = std::make_shared<ov::Model>(ov::OutputVector{logits}, whole->get_parameters());
+
+    const auto shape = model->input().get_partial_shape();
+    const auto axis = [&](int n) { return shape[n].is_static() ? int(shape[n].get_length()) : 0; };
+    if (shape.size() != 4 || !(Size{axis(1), axis(2)} == card.size.value_or(Size{})))
+      throw Error("the card of " + path + " does not describe its graph; export it again");
+    batch_ = std::max(axis(0), 1);
+
+    precision = choose_precision(options.precision);
+    const auto hint = precision == "bf16"   ? ov::element::bf16
+                      : precision == "fp16" ? ov::element::f16
+                                            : ov::element::f32;  // its own default may be BF16
+    request_ = core_
+                   .compile_model(model, "CPU", ov::hint::inference_precision(hint),
+                                  ov::hint::performance_mode(ov::hint::PerformanceMode::LATENCY),
+                                  ov::inference_num_threads(workers_.count()),
+                                  ov::hint::enable_cpu_pinning(false))
+                   .create_infer_request();
+  }
+
+ private:
+  std::string choose_precision(std::string wanted) {
+    if (card.precision == "int8") return "int8";
+    if (wanted.empty()) wanted = card.precision;
+    std::string name = wanted;
+    for (char& letter : name) letter = char(std::toupper(static_cast<unsigned char>(letter)));
+    const auto able = core_.get_property("CPU", ov::device::capabilities);
+    const bool half = wanted == "bf16" || wanted == "fp16";
+    return half && std::count(able.begin(), able.end(), name) ? wanted : "fp32";
+  }
+
+  Logits run(const std::uint8_t* image, Size size) override {
+    const Size small = size.of_logits();
+    if (batch_ > 1) {  // a fixed batch must be filled
+      padded_.resize(batch_ * 3 * size.pixels());
+      std::copy_n(image, 3 * size.pixels(), padded_.begin());
+      image = padded_.data();
+    }
+    try {
+      const ov::Shape shape{batch_, std::size_t(size.height), std::size_t(size.width), 3};
+      request_.set_input_tensor(ov::Tensor(ov::element::u8, shape, const_cast<std::uint8_t*>(image)));
+      request_.infer();
+      logits_ = request_.get_output_tensor();
+    } catch (const ov::Exception& error) {
+      throw Error(std::string("OpenVINO failed: ") + error.what());
+    }
+    if (logits_.get_size() != batch_ * card.classes.size() * small.pixels())
+      throw Error("the model's card does not describe its graph; export it again");
+    return {logits_.data<float>(), int(card.classes.size()), small, std::size_t(small.width), 1,
+            small.pixels()};
+  }
+
+  ov::Core core_;
+  ov::InferRequest request_;
+  ov::Tensor logits_;
+  std::size_t batch_ = 1;
+  std::vector<std::uint8_t> padded_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> open_openvino(std::string data, const std::string& path,
+                                      const Options& options) {
+  try {
+    return std::make_unique<OpenVinoEngine>(data, path, options);
+  } catch (const ov::Exception& error) {
+    throw Error(path + " is cut off, damaged or not from pidnet-export; export it again. OpenVINO "
+                       "says: " + error.what());
+  }
+}
+
+}  // namespace pidnet

@@ -1,0 +1,83 @@
+// The `tensorrt` backend: a plan, as the network in the GPU path.
+#include <NvInferRuntime.h>
+
+#include <utility>
+
+#include "gpu.hpp"
+
+namespace pidnet {
+namespace {
+
+// Keeps what TensorRT reports, which it does on the calling thread, for that thread's next error.
+class Logger : public nvinfer1::ILogger {
+ public:
+  static Logger& get() {
+    static auto& logger = *new Logger;  // TensorRT keeps its first one for the whole process
+    return logger;
+  }
+  static Error failure(const std::string& what, const std::string& advice) {
+    const std::string reason = std::exchange(latest_, "");
+    return Error(what + ": " + (reason.empty() ? "it gave no reason" : reason) + ". " + advice);
+  }
+
+ private:
+  void log(Severity severity, const char* message) noexcept override {
+    if (severity <= Severity::kERROR) latest_ = message;
+  }
+  static inline thread_local std::string latest_;
+};
+
+class TensorRtEngine : public GpuEngine {
+ public:
+  // The base finds the GPU first: without one, TensorRT can crash.
+  TensorRtEngine(const std::string& data, const std::string& path, Card model, int device)
+      : GpuEngine(std::move(model), device) {
+    backend = "tensorrt";
+    const auto current = gpu_.current();
+    runtime_ = owned(nvinfer1::createInferRuntime(Logger::get()));
+    if (!runtime_) throw Logger::failure("TensorRT cannot start", "Check that the driver suits its CUDA release");
+    engine_ = owned(runtime_->deserializeCudaEngine(data.data(), data.size()));
+    if (!engine_)
+      throw Logger::failure("TensorRT " + std::to_string(getInferLibVersion()) + " cannot run " + path,
+                            "It was built by " + card.plan->origin + "; run pidnet-build-engine here");
+    const auto logits = engine_->getTensorShape("logits"), image = engine_->getTensorShape("image");
+    const Size size = card.size.value_or(Size{-1, -1});
+    if (logits.nbDims != 4 || std::size_t(logits.d[1]) != card.classes.size() ||
+        !(size == Size{int(image.d[1]), int(image.d[2])}))
+      throw Error("the card of " + path + " does not describe it; run pidnet-build-engine again");
+  }
+
+  ~TensorRtEngine() override { unbind(); }
+
+ private:
+  template <typename T>
+  cuda::Owned<T*> owned(T* object) const {
+    return gpu_.own(object, [](T* owned) { delete owned; });
+  }
+
+  std::function<void()> bind(const Binding& to, CUstream stream) override {
+    const std::shared_ptr context = owned(engine_->createExecutionContext());
+    if (!context) throw Logger::failure("TensorRT cannot start", "Is the GPU out of memory?");
+    const nvinfer1::Dims shape{4, {to.batch, to.size.height, to.size.width, 3}};
+    if (!context->setInputShape("image", shape) || !context->setTensorAddress("image", to.image) ||
+        !context->setTensorAddress("logits", to.logits) ||
+        (to.other && !context->setTensorAddress(card.output.c_str(), to.other)))
+      throw Logger::failure("TensorRT refused an input of " + to.size.text(), "Run pidnet-build-engine again");
+    return [context, stream] {
+      if (!context->enqueueV3(stream))
+        throw Logger::failure("TensorRT failed to run the plan", "Check it with pidnet-bench");
+    };
+  }
+
+  cuda::Owned<nvinfer1::IRuntime*> runtime_;
+  cuda::Owned<nvinfer1::ICudaEngine*> engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> open_tensorrt(std::string data, const std::string& path, Card card,
+                                      const Options& options) {
+  return std::make_unique<TensorRtEngine>(data, path, std::move(card), options.device);
+}
+
+}  // namespace pidnet

@@ -1,0 +1,9 @@
+# An outside project, which knows the library only as it is installed.
+cmake_minimum_required(VERSION 3.18)
+project(outside LANGUAGES CXX)
+
+find_package(pidnet REQUIRED)
+find_package(Threads REQUIRED)
+add_executable(run run.cpp)
+target_link_libraries(run PRIVATE pidnet::pidnet Threads::Threads)
+add_subdirectory(../../engines/examples/cpp example)
