@@ -1,9 +1,11 @@
 """Turning what users pass into uint8 HWC arrays, and drawing masks."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from pidnet_deploy.card import Colour
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.files import PathLike
-from pidnet_deploy.limits import check_size
+from pidnet_deploy.limits import MAX_PIXELS, check_size
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
 Mask = NDArray[np.uint8]  # (height, width)
@@ -31,7 +33,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except UnidentifiedImageError as error:
         raise PidnetError(f"{path} is not an image ({', '.join(_FORMATS)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise PidnetError(f"{path} is past the limit of {MAX_PIXELS:,} pixels") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or summary(error)
         raise PidnetError(f"cannot read the image {path}: {reason}") from error
 
@@ -81,3 +85,9 @@ def palette_image(mask: Mask, palette: Sequence[Colour]) -> Image.Image:
     image = Image.fromarray(mask)
     image.putpalette([value for colour in palette for value in colour])
     return image
+
+
+def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    """Return an image file's bytes. Saving straight to disk, Pillow can miss that it is full."""
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pidnet_deploy.card import Card
 from pidnet_deploy.errors import PidnetError
@@ -25,18 +26,18 @@ class Result:
 
     def colours(self) -> Pixels:
         """Return the mask in the palette's colours, in the image's channel order."""
-        if not isinstance(self.mask, np.ndarray):
-            raise PidnetError("this result is on the GPU; colour it there with card.palette")
-        palette = np.array(self.card.palette, np.uint8)
-        return (palette[:, ::-1] if self.bgr else palette).take(self.mask, 0)
+        return self._palette().take(self.mask, 0)
 
     def overlay(self, alpha: float = 0.5) -> Pixels:
         """Return the image with the colours laid over it, in the image's channel order."""
         if not (isinstance(alpha, float | int | np.number) and 0 <= alpha <= 1):
             raise PidnetError(f"alpha must be from 0 to 1, not {alpha}")
-        share = round(alpha * 256)
-        mixed = np.multiply(self.colours(), share, dtype=np.uint16)
-        mixed += np.multiply(self.image, 256 - share, dtype=np.uint16)
-        mixed += 128
-        mixed >>= 8
-        return mixed.astype(np.uint8)
+        from pidnet_deploy.kernels.blend import blend
+
+        return blend(self.image, self.mask, self._palette(), float(alpha))
+
+    def _palette(self) -> NDArray[np.uint8]:
+        if not isinstance(self.mask, np.ndarray):
+            raise PidnetError("this result is on the GPU; colour it there with card.palette")
+        palette = np.array(self.card.palette, np.uint8)
+        return palette[:, ::-1] if self.bgr else palette

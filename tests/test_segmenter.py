@@ -66,6 +66,8 @@ def test_each_form_of_an_image_gives_the_same_mask(segmenter):
         np.dstack([image, image[..., :1]]),
         save(picture, "a.png"),
         "turned.png",
+        np.frombuffer(image.tobytes(), np.uint8).reshape(image.shape),
+        image[::-1].repeat(2, 1).copy()[::-1, ::2],
     ):
         np.testing.assert_array_equal(segmenter.predict(form).mask, expected)
     grey = image[..., 1]

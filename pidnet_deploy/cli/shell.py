@@ -1,16 +1,19 @@
 """What the commands share: argument types, exit codes and error reporting."""
 
 import io
+import logging
 import os
 import re
 import shlex
 import signal
 import sys
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Sequence
-from typing import NoReturn, get_args
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, get_args
 
-from pidnet_deploy.card import Precision
+from pidnet_deploy.card import PACKAGED, Precision
 from pidnet_deploy.engines.select import BACKENDS
 from pidnet_deploy.errors import CheckError, PidnetError
 
@@ -27,6 +30,7 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints on any console
+    warnings.filterwarnings("ignore", module="PIL")  # what matters of it comes as our own error
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as for Ctrl-C
     try:
         code = command(arguments)
@@ -48,10 +52,27 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
         signal.signal(signal.SIGTERM, before)
 
 
+@contextmanager
+def showing_the_log() -> Iterator[None]:
+    """Print the library's account of its steps on stderr."""
+    logger, handler = logging.getLogger("pidnet_deploy"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
 def quote(path: object) -> str:
     """Write a path so that it can be pasted into a shell as an argument."""
     text = str(path)
     return shlex.quote(f"./{text}" if text.startswith("-") else text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 image" or "2 images"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def dimensions(form: str, *counts: int, dynamic: bool = False) -> Callable[[str], object]:
@@ -78,6 +99,25 @@ def add_model_options(parser: Parser) -> None:
         metavar="FILE",
         help="one class a line, as name or name,r,g,b; or cityscapes, camvid or camvid-authors",
     )
+
+
+def add_weights_options(parser: Parser) -> None:
+    """Add the options that choose the weights to start from."""
+    parser.add_argument(
+        "--weights",
+        default=PACKAGED,
+        metavar="W",
+        help=f"a checkpoint, cityscapes, random or {PACKAGED} (the default: demonstration weights)",
+    )
+    add_model_options(parser)
+
+
+def add_data_options(parser: Parser) -> None:
+    """Add the options that name the images to score on."""
+    parser.add_argument(
+        "--data", metavar="D", help="a data set or a folder of images (default: a drawn scene)"
+    )
+    parser.add_argument("--split", help="default: val, or the only one")
 
 
 def add_precision_options(parser: Parser, default: str) -> None:
@@ -124,7 +164,7 @@ def add_engine_options(parser: Parser) -> None:
     )
 
 
-def engine_options(arguments: Namespace) -> dict[str, object]:
+def engine_options(arguments: Namespace) -> dict[str, Any]:
     """Return `Segmenter`'s keyword arguments."""
     names = ("variant", "classes", "backend", "device", "precision", "threads", "size")
     return {name: getattr(arguments, name) for name in names}

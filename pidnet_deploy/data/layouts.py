@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import PathLike, as_path, read_text
@@ -29,6 +29,8 @@ _PASCAL = (  # the folders of the lists and of the masks
 )
 _IMAGE_ENDING = re.compile(r"_leftImg8bit$")
 _MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
+
+Item = TypeVar("Item")
 
 
 class Sample(NamedTuple):
@@ -62,11 +64,13 @@ class Dataset:
         return f"{self.root}{split}: {count} image{'s' * (count != 1)}"
 
 
-def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -> Dataset:
+def open_dataset(path: PathLike | Dataset, split: str | None = None, usual: str = "val") -> Dataset:
     """Open a data set, a list file, a folder of images or one image.
 
     With no `split`, this takes the `usual` one, or the only one that there is.
     """
+    if isinstance(path, Dataset):
+        return path
     root = as_path(path, "the data")
     if not root.exists():
         raise PidnetError(f"{root} does not exist")
@@ -88,7 +92,7 @@ def open_dataset(path: PathLike, split: str | None = None, usual: str = "val") -
     return Dataset(root, name, tuple(samples))
 
 
-def open_calibration(calib: PathLike | None, precision: str | None) -> Dataset | None:
+def open_calibration(calib: PathLike | Dataset | None, precision: str | None) -> Dataset | None:
     """Return the images that INT8 is calibrated on, and None for any other precision."""
     if (precision == "int8") != (calib is not None):
         raise PidnetError(
@@ -96,8 +100,16 @@ def open_calibration(calib: PathLike | None, precision: str | None) -> Dataset |
         )
     dataset = None if calib is None else open_dataset(calib, usual="train")
     if dataset and all(_is_mask(sample.image) for sample in dataset.samples[:8]):
-        raise PidnetError(f"{calib} holds masks of class ids; calibrate on the images themselves")
+        raise PidnetError(
+            f"{dataset.root} holds masks of class ids; calibrate on the images themselves"
+        )
     return dataset
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """Take at most so many, evenly spaced, since neighbouring frames are alike."""
+    count = min(len(items), most)
+    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
 
 
 def _is_mask(file: Path) -> bool:
@@ -165,20 +177,23 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise PidnetError(f"cannot read {folder}: {error.strerror}") from error
 
 
-def _images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_in(
+    folder: Path, suffixes: Collection[str] = SUFFIXES, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    """Yield the visible files in and below a folder, in order; by default, the images."""
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
     for entry in _entries(folder):
         path = folder / entry.name
         if entry.is_dir():
-            yield from _images_in(path, (*above, real))
-        elif path.suffix.lower() in SUFFIXES:
+            yield from files_in(path, suffixes, (*above, real))
+        elif path.suffix.lower() in suffixes:
             yield path
 
 
 def class_folders(root: Path) -> dict[str, list[Path]]:
     """Return the images of a set that has a folder for each class."""
-    folders = {e.name: [*_images_in(root / e.name)] for e in _entries(root) if e.is_dir()}
+    folders = {e.name: [*files_in(root / e.name)] for e in _entries(root) if e.is_dir()}
     if not any(folders.values()):
         raise PidnetError(f"{root} must hold a folder of images for each class")
     return folders
@@ -187,7 +202,7 @@ def class_folders(root: Path) -> dict[str, list[Path]]:
 def _named(file: Path, masks: Path) -> list[Sample]:
     """Read Pascal VOC's lists, which name each image without its suffix."""
     images = _child(masks.parent, "JPEGImages") or masks.parent / "JPEGImages"
-    by_stem = {image.stem: image for image in _images_in(images)}
+    by_stem = {image.stem: image for image in files_in(images)}
     names = [*filter(None, map(str.strip, read_text(file).splitlines()))]
     if missing := [name for name in names if name not in by_stem]:
         raise PidnetError(f"{file} lists {missing[0][:80]}, which is not in {images}")
@@ -196,14 +211,14 @@ def _named(file: Path, masks: Path) -> list[Sample]:
 
 def _paired(images: Path, masks: Path | None, chosen: list[Path] | None = None) -> list[Sample]:
     if masks is None:
-        return [Sample(p, None) for p in (_images_in(images) if images.is_dir() else [images])]
+        return [Sample(p, None) for p in (files_in(images) if images.is_dir() else [images])]
     by_stem: dict[str, Path] = {}
-    for mask in _images_in(masks):
+    for mask in files_in(masks):
         stem = str(mask.relative_to(masks).with_suffix("")).casefold()
         if by_stem.setdefault(stem, mask) != mask:
             raise PidnetError(f"both {by_stem[stem]} and {mask} could be one image's mask")
     samples = []
-    for image in _images_in(images) if chosen is None else chosen:
+    for image in files_in(images) if chosen is None else chosen:
         stem = _IMAGE_ENDING.sub("", str(image.relative_to(images).with_suffix("")))
         names = ((stem + ending).casefold() for ending in _MASK_ENDINGS)
         if (found := next((by_stem[name] for name in names if name in by_stem), None)) is None:

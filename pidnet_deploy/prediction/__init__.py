@@ -1,0 +1,1 @@
+"""From files, folders, videos and cameras to masks and overlays on disk."""

@@ -1,0 +1,96 @@
+"""Turning the command's arguments into single inputs."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+from typing import Literal
+
+from pidnet_deploy.data.layouts import files_in
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import kind_of
+from pidnet_deploy.images import SUFFIXES, opened
+
+VIDEO_SUFFIXES = {
+    f".{suffix}"
+    for suffix in "3gp avi flv gif h264 h265 m2ts m4v mkv mov mp4 mpeg mpg mts ts webm wmv".split()
+}
+_STREAM = re.compile(r"(rtsps?|rtmps?|rtp|srt|tcp|udp)://", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input."""
+
+    kind: Literal["image", "video", "camera", "stream"]
+    place: str
+    relative: Path  # to the folder that was named; its outputs are named after this
+
+    @property
+    def live(self) -> bool:
+        """Say whether frames come at their own pace."""
+        return self.kind in ("camera", "stream")
+
+    def __str__(self) -> str:
+        if self.kind == "stream":  # its user, password, path and query may all be secret
+            scheme, _, rest = self.place.partition("://")
+            return f"{scheme}://{re.split('[/?]', rest.rpartition('@')[2])[0]}"
+        return self.place
+
+
+def find_sources(
+    arguments: Iterable[str], skip: Callable[[Path], bool], fail: Callable[[PidnetError], None]
+) -> list[Source]:
+    """List each input once. Folders and patterns leave out the files that `skip` names."""
+    found: dict[str, Source] = {}
+    for argument in arguments:
+        try:
+            for source in _expand(argument, skip):
+                key = source.place if source.live else os.path.abspath(source.place)
+                found.setdefault(key, source)
+        except PidnetError as error:
+            fail(error)
+
+    def hopeless(source: Source) -> bool:
+        try:
+            if source.kind == "image":
+                with opened(Path(source.place)):
+                    pass
+        except PidnetError as error:
+            fail(error)
+            return True
+        return False
+
+    return [*dropwhile(hopeless, found.values())]  # so that no model is loaded for nothing
+
+
+def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
+    path, wanted = Path(argument), SUFFIXES | VIDEO_SUFFIXES
+    if _STREAM.match(argument):
+        return [Source("stream", argument, Path("stream"))]
+    if camera := re.fullmatch(r"(?:/dev/video)?([0-9]{1,3})", argument):
+        if not (os.path.isfile(argument) or os.path.isdir(argument)):
+            return [Source("camera", f"/dev/video{camera[1]}", Path(f"camera{camera[1]}"))]
+    elif argument.startswith("/dev/v4l/"):
+        return [Source("camera", argument, Path("camera"))]
+    if os.path.isdir(argument):
+        files = [(file, file.relative_to(path)) for file in files_in(path, wanted)]
+    elif os.path.exists(argument):
+        return [_file(path, Path(path.name))]
+    elif glob.has_magic(argument):  # type: ignore[attr-defined, unused-ignore]
+        matches = map(Path, sorted(glob.glob(argument, recursive=True)))
+        files = [(f, Path(f.name)) for f in matches if f.suffix.lower() in wanted and f.is_file()]
+    else:
+        raise PidnetError(f"{argument or 'an empty name'} does not exist")
+    if sources := [_file(file, relative) for file, relative in files if not skip(file)]:
+        return sources
+    raise PidnetError(f"there are no images or videos in {argument}")
+
+
+def _file(path: Path, relative: Path) -> Source:
+    suffix = path.suffix.lower()
+    image = suffix in SUFFIXES or (suffix not in VIDEO_SUFFIXES and kind_of(path) == "image")
+    return Source("image" if image else "video", str(path), relative)

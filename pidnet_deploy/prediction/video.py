@@ -1,0 +1,156 @@
+"""Decoding videos and cameras, and encoding overlay video, with PyAV."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pidnet_deploy.errors import PidnetError, require
+from pidnet_deploy.files import replacing
+from pidnet_deploy.images import Pixels
+from pidnet_deploy.limits import MAX_PIXELS, check_size
+from pidnet_deploy.prediction.sources import Source
+
+_TIMEOUT_SECONDS = 10
+_USUAL_RATE = 25
+_TICKS = 90_000  # in a second of the video that is written
+_ENCODING = {"preset": "ultrafast", "qp": "24"}  # a fixed quantiser needs no look-ahead
+_BT_601 = 6  # FFmpeg's number for the matrix that its conversion from RGB uses
+
+
+class Unreadable(PidnetError):
+    """One input is at fault, and the others can still be finished."""
+
+
+class Frame(NamedTuple):
+    """One upright RGB picture."""
+
+    number: int
+    seconds: float  # since the first
+    pixels: Pixels
+    aspect: Fraction  # of one pixel
+
+
+class VideoReader:
+    """A video file, a camera or a network stream."""
+
+    def __init__(self, source: Source, threads: int = 1) -> None:
+        self._av, self._source = require("av", "video"), source
+        place, options = source.place, {}
+        if source.kind == "video":  # a playlist in disguise must not reach the network
+            place, options = f"file:{place}", {"protocol_whitelist": "file"}
+        try:
+            self._container = self._av.open(
+                place,
+                format="v4l2" if source.kind == "camera" else None,
+                options=options,
+                timeout=_TIMEOUT_SECONDS if source.live else None,
+                metadata_errors="replace",
+            )
+        except self._av.FFmpegError as error:
+            raise Unreadable(f"cannot read the {source.kind} {source}: {error.strerror}") from error
+        self._stream = stream = self._container.streams.best("video")
+        try:
+            if stream is None or stream.codec_context is None or stream.name == "ansi":
+                raise PidnetError(f"{source} is not an image or a video")
+            check_size(stream.height or 1, stream.width or 1, str(source))
+        except PidnetError as error:
+            self._container.close()
+            raise Unreadable(str(error)) from error
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        stream.thread_count = threads
+        stream.thread_type = "SLICE" if source.live else "AUTO"  # threads by frame add delay
+        self.rate = Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+        self.count: int | None = None if source.live else stream.frames or None
+
+    def frames(self) -> Generator[Frame, None, None]:
+        """Yield every frame, and then close the source. This runs on one thread."""
+        converter = self._av.video.reformatter.VideoReformatter()
+        first, number, seconds = None, 0, 0.0
+        aspect = Fraction(self._stream.sample_aspect_ratio or 1)
+        with self._container:
+            try:
+                for frame in self._decoded():
+                    time = number / self.rate if frame.time is None else frame.time
+                    first = time if first is None else first
+                    seconds = max(float(time - first), seconds + 0.001) if number else 0.0
+                    turns = round(frame.rotation / 90)  # as phones record
+                    pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                    pixels = np.ascontiguousarray(np.rot90(pixels, turns))
+                    yield Frame(number, seconds, pixels, 1 / aspect if turns % 2 else aspect)
+                    number += 1
+            except self._av.FFmpegError as error:
+                raise Unreadable(
+                    f"{self._source} failed after {number} frames: {error.strerror}"
+                ) from error
+            if not number:
+                raise Unreadable(f"{self._source} has no frames")
+            if seconds + max(1.0, 3 / float(self.rate)) < (declared := self._declared_seconds()):
+                raise Unreadable(f"{self._source} is cut off at {seconds:.1f} s of {declared:.1f}")
+
+    def _decoded(self) -> Generator[Any, None, None]:
+        for packet in self._container.demux(self._stream):
+            # A stream may be joined between key frames, or lose packets.
+            with suppress(*[self._av.InvalidDataError] * self._source.live):
+                yield from packet.decode()
+
+    def _declared_seconds(self) -> float:
+        stream = self._stream
+        if self._source.live:
+            return 0
+        if "avi" in self._container.format.name:  # whose duration FFmpeg shrinks to fit the file
+            return float(stream.frames * stream.time_base)
+        if stream.duration is None and len(self._container.streams) == 1:
+            return float((self._container.duration or 0) / self._av.time_base)
+        return float((stream.duration or 0) * stream.time_base)
+
+
+class VideoWriter:
+    """H.264 in MP4, at the source's own times. `close` keeps the frames so far, and they play."""
+
+    def __init__(self, path: Path, rate: Fraction, threads: int = 1) -> None:
+        self._av, self._path, self._rate = require("av", "video"), path, rate
+        self._stack = ExitStack()
+        self._stream: Any = None
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        self._threads, self._failed = threads, False
+
+    def add(self, frame: Frame, picture: Pixels) -> None:
+        """Encode a picture in a frame's place."""
+        if len(picture) % 2 or picture.shape[1] % 2:  # players want even sides
+            picture = np.pad(picture, [(0, n % 2) for n in picture.shape[:2]] + [(0, 0)], "edge")
+        try:
+            stream = self._stream or self._open(picture, frame.aspect)
+            rgb = self._av.VideoFrame.from_numpy_buffer(picture, format="rgb24")
+            form = stream.width, stream.height, "yuv420p"
+            yuv = self._converter.reformat(rgb, *form, interpolation="FAST_BILINEAR", threads=1)
+            yuv.pts, yuv.time_base = round(frame.seconds * _TICKS), Fraction(1, _TICKS)
+            stream.container.mux(stream.encode(yuv))
+        except (OSError, self._av.FFmpegError) as error:
+            self._failed = True
+            raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
+
+    def close(self) -> None:
+        """Finish the file and give it its name, unless writing has failed."""
+        try:
+            with self._stack:
+                if self._failed:
+                    raise PidnetError(f"cannot finish {self._path}; is the disk full?")
+                if self._stream:
+                    self._stream.container.mux(self._stream.encode(None))
+        except self._av.FFmpegError as error:
+            raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
+
+    def _open(self, picture: Pixels, aspect: Fraction) -> Any:
+        file = self._stack.enter_context(replacing(self._path))
+        container = self._stack.enter_context(self._av.open(file, "w", "mp4"))
+        stream = container.add_stream("libx264", self._rate, _ENCODING)
+        stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], "yuv420p"
+        codec = stream.codec_context
+        codec.time_base, codec.sample_aspect_ratio = Fraction(1, _TICKS), aspect
+        codec.colorspace, codec.thread_type, codec.thread_count = _BT_601, "FRAME", self._threads
+        self._stream = stream
+        return stream
