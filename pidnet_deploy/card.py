@@ -11,7 +11,7 @@ from pidnet_deploy.limits import check_class_count, check_size
 
 FORMAT_VERSION = 1
 METADATA_KEY = "pidnet_card"
-RANDOM = "random"
+RANDOM, PACKAGED = "random", "camvid"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
 
@@ -37,8 +37,15 @@ class Weights(Struct, frozen=True):
         """Say whether these are the untrained weights that serve for timing."""
         return self.name == RANDOM and self.path is None
 
+    @property
+    def packaged(self) -> bool:
+        """Say whether these are the demonstration weights that come with the package."""
+        return self.name == PACKAGED and self.path is None
+
     def describe(self) -> str:
-        """Name the weights, with a warning on random ones."""
+        """Name the weights, with a warning on those that are not fit for use."""
+        if self.packaged:
+            return f"demonstration weights ({PACKAGED})"
         return "RANDOM weights (for timing only)" if self.random else self.name
 
 
@@ -114,6 +121,18 @@ class Card(Struct, frozen=True, kw_only=True):
     def to_json(self) -> str:
         """Return the text that is stored."""
         return msgspec.json.encode(self).decode()
+
+    def notice(self) -> str | None:
+        """Return what a user must know before shipping these weights."""
+        if self.weights.packaged:
+            return (
+                "These are demonstration weights, trained on CamVid, which is non-commercial data"
+                " (CC BY-NC 4.0).\nPass --weights cityscapes to download the authors' Cityscapes"
+                " weights, or train your own with pidnet-train."
+            )
+        if self.recipe and str(self.recipe.get("weights")).lower() == PACKAGED:
+            return "These weights started from the packaged ones, whose data is non-commercial."
+        return None
 
     def describe(self) -> str:
         """Return one line for people."""

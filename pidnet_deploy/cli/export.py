@@ -2,11 +2,15 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import get_args
 
 from pidnet_deploy.card import Output
 from pidnet_deploy.cli import shell
-from pidnet_deploy.export import export_onnx
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.export import Exported, export_onnx
+
+_TRITON_BATCH = 8
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,8 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Fuse a PIDNet checkpoint, check it against PyTorch, and write it as ONNX.",
     )
     add = parser.add_argument
-    add("--weights", required=True, metavar="W", help="a checkpoint, or cityscapes or random")
-    shell.add_model_options(parser)
+    shell.add_weights_options(parser)
     add("--onnx", action="store_true", help="write ONNX (the default)")
     add(
         "--size",
@@ -28,9 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add(
         "--batch-size",
         type=shell.dimensions("a number", 1, dynamic=True),
-        default=1,
         metavar="N|dynamic",
-        help="default: 1",
+        help=f"default: 1. For --triton it is the most in a batch (default: {_TRITON_BATCH})",
     )
     shell.add_precision_options(parser, "FP32")
     add("--tensorrt", action="store_true", help="write INT8 in TensorRT's form, as trtexec needs")
@@ -38,35 +40,76 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--output",
         type=str.lower,
         choices=get_args(Output),
-        default="mask",
         help="what the graph computes beside the logits (default: mask)",
     )
-    add("-o", dest="file", metavar="FILE", help="default: pidnet_<variant>.onnx")
+    place = parser.add_mutually_exclusive_group().add_argument
+    place("-o", dest="file", metavar="FILE", help="default: pidnet_<variant>.onnx")
+    place("--triton", metavar="DIR", help="write a Triton Inference Server model repository")
+    place("--deepstream", metavar="DIR", help="write a model and a config for DeepStream's nvinfer")
     return shell.run(parser, _export, argv)
 
 
 def _export(arguments: Namespace) -> int:
-    done = export_onnx(
+    export = partial(
+        export_onnx,
         arguments.weights,
-        arguments.file,
         variant=arguments.variant,
         classes=arguments.classes,
         size=arguments.size,
-        batch_size=arguments.batch_size,
         precision=arguments.precision or "fp32",
         calib=arguments.calib,
         tensorrt=arguments.tensorrt,
-        output=arguments.output,
+        output=arguments.output or "mask",
         progress=True,
     )
-    file = shell.quote(done.path)
+    if arguments.triton is not None:
+        done, steps = _for_triton(export, arguments)
+    elif arguments.deepstream is not None:
+        done, steps = _for_deepstream(export, arguments)
+    else:
+        batch = 1 if arguments.batch_size is None else arguments.batch_size
+        done = export(arguments.file, batch_size=batch)
+        file = shell.quote(done.path)
+        steps = [f"Next: pidnet-build-engine {file} --fp16", f"  or: pidnet-bench --engine {file}"]
+        if done.card.calibration:
+            steps = [
+                f"Next: pidnet-bench --engine {file} --data FOLDER",
+                f"  or, with TensorRT on the target GPU: pidnet-build-engine {file}",
+            ]
     print(f"Wrote {done.path}: {done.card.describe()}")
     if done.card.calibration:
         print(done.card.calibration.describe())
-        print(f"Next: pidnet-bench --engine {file} --data FOLDER")
-        print(f"  or, with TensorRT on the target GPU: pidnet-build-engine {file}")
     else:
         print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
-        print(f"Next: pidnet-build-engine {file} --fp16")
-        print(f"  or: pidnet-bench --engine {file}")
+    print(*filter(None, [done.card.notice(), *steps]), sep="\n")
     return 0
+
+
+def _for_triton(export: "partial[Exported]", arguments: Namespace) -> tuple[Exported, list[str]]:
+    from pidnet_deploy.export.serving import write_triton
+
+    most = _TRITON_BATCH if arguments.batch_size in (None, "dynamic") else arguments.batch_size
+    done = write_triton(export, arguments.triton, most)
+    serve = f"tritonserver --model-repository {shell.quote(arguments.triton)}"
+    height, width = done.card.size or (1088, 2048)
+    build = f"pidnet-build-engine {shell.quote(done.path)} --max-shape {most}x{height}x{width}"
+    return done, [
+        f"Next: {serve}",
+        f"  or, for TensorRT, with the server's own release: {build}",
+        f"  and then: {serve} --model-config-name tensorrt",
+    ]
+
+
+def _for_deepstream(
+    export: "partial[Exported]", arguments: Namespace
+) -> tuple[Exported, list[str]]:
+    from pidnet_deploy.export.serving import write_deepstream
+
+    if "dynamic" in (arguments.size, arguments.batch_size) or arguments.precision == "int8":
+        raise PidnetError("--deepstream needs a fixed size and batch size, and FP32 or FP16")
+    if arguments.output not in (None, "probabilities"):
+        raise PidnetError("DeepStream's parser reads probabilities; leave --output out")
+    batch = 1 if arguments.batch_size is None else arguments.batch_size
+    done = write_deepstream(export, arguments.deepstream, batch)
+    config = shell.quote(done.path.with_name("config_infer.txt"))
+    return done, [f"Next, in a pipeline: nvinfer config-file-path={config}"]

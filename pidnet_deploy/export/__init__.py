@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec.structs import replace
 
-from pidnet_deploy.card import DEFAULT_SIZE, Card, Output, Size
+from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
 from pidnet_deploy.classes import ClassList, rename_classes
-from pidnet_deploy.data.layouts import open_calibration
+from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.errors import PidnetError, choose, require
 from pidnet_deploy.files import PathLike, output_path, write_bytes
-from pidnet_deploy.limits import checked_size
+from pidnet_deploy.limits import check_size, checked_size
 from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Exported:
 
 
 def export_onnx(
-    weights: PathLike | PIDNet,
+    weights: PathLike | PIDNet = PACKAGED,
     path: PathLike | None = None,
     *,
     variant: str | None = None,
@@ -46,7 +46,7 @@ def export_onnx(
     size: Size | Literal["dynamic"] | None = None,
     batch_size: int | Literal["dynamic"] = 1,
     precision: Literal["fp32", "fp16", "int8"] = "fp32",
-    calib: PathLike | None = None,
+    calib: PathLike | Dataset | None = None,
     tensorrt: bool = False,
     output: Output = "mask",
     progress: bool = False,
@@ -72,18 +72,19 @@ def export_onnx(
         size = checked_size(size)
     if batch_size != "dynamic" and type(batch_size) is not int:
         raise PidnetError(f'batch_size must be a number or "dynamic", not {batch_size!r}')
+    known = size if isinstance(size, tuple) else (1, 1)
+    check_size(*known, "the size", 1 if batch_size == "dynamic" else batch_size)
     if tensorrt and precision != "int8":
         raise PidnetError("only INT8 has a form of its own for TensorRT")
     dataset = open_calibration(calib, precision)
-    require("torch", "export")
-    simplifier = require("onnxsim", "export")
-    from pidnet_deploy.export import convert, half, outputs
-    from pidnet_deploy.export.graph import cut_at_logits
-
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)
     else:
         model = _detached(weights, classes)
+    simplifier = require("onnxsim", "export")
+    from pidnet_deploy.export import convert, half, outputs
+    from pidnet_deploy.export.graph import cut_at_logits
+
     card = replace(
         model.card,
         size=None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE,

@@ -14,6 +14,7 @@ from pidnet_deploy.card import METADATA_KEY, Card, logits_size, stored_card
 from pidnet_deploy.errors import PidnetError, summary
 
 IMAGE, LOGITS = "image", "logits"
+PLANES = "planes"  # the input of DeepStream's form
 IR_VERSION, OPSET = 10, 19  # the newest that TensorRT 10.3 and every current runtime read
 
 
@@ -35,6 +36,8 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
             " export it from its checkpoint with pidnet-export"
         )
     found = {value.name: _form(value) for value in (*model.graph.input, *model.graph.output)}
+    if PLANES in found:
+        raise PidnetError(f"{path} is in DeepStream's form; export without --deepstream for this")
     if any(found.get(value.name) != _form(value) for value in interface(card)):
         raise PidnetError(f"the card of {path} does not describe its graph; export it again")
     return model, card
@@ -66,6 +69,7 @@ def declare(model: onnx.ModelProto, card: Card) -> None:
     for field, values in ((model.graph.input, [image]), (model.graph.output, outputs)):
         del field[:]
         field.extend(values)
+    model.doc_string = card.notice() or ""
     others = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, others | {METADATA_KEY: card.to_json()})
 

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from pidnet_deploy.card import Calibration, Card
 from pidnet_deploy.data.labels import LabelReader, Labels
-from pidnet_deploy.data.layouts import Dataset, Sample
+from pidnet_deploy.data.layouts import Dataset, Sample, spread
 from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.export.graph import LOGITS
 from pidnet_deploy.export.qdq import to_tensorrt_form
@@ -34,15 +33,13 @@ _AIM = Gate(0.985, 0.4)
 # Pooling counts its padding, so what these read changes severalfold with the image's size.
 _SIZE_BOUND = ("pyramid.scales", "pyramid.mix", "pyramid.compress")
 
-Item = TypeVar("Item")
-
 
 def to_int8(
     model: onnx.ModelProto, card: Card, dataset: Dataset, *, tensorrt: bool, progress: bool
 ) -> tuple[onnx.ModelProto, Calibration]:
     """Quantise a graph that ends at the logits. Blocks stay in FP32 as far as the gate needs."""
-    samples = _spread(dataset.samples, _MOST_IMAGES)
-    held_out = _spread(samples[1:], min(len(samples) // 5 or 1, _MOST_HELD_OUT))
+    samples = spread(dataset.samples, _MOST_IMAGES)
+    held_out = spread(samples[1:], min(len(samples) // 5 or 1, _MOST_HELD_OUT))
     seen = [sample for sample in samples if sample not in held_out]
     with closing(_Feeder(card)) as feeder:
         steps = bar("Calibrating", progress, seen, unit="image")
@@ -74,12 +71,6 @@ def to_int8(
                 )
     in_float = tuple(name for name in quantiser.convs if name not in convs)
     return result, Calibration(len(seen), len(held_out), agreement, drop, in_float)
-
-
-def _spread(items: Sequence[Item], most: int) -> list[Item]:
-    """Take at most so many, evenly spaced, since neighbouring frames are alike."""
-    count = min(len(items), most)
-    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
 
 
 def _read(samples: Sequence[Sample]) -> Iterator[Pixels]:
@@ -171,7 +162,7 @@ def _by_sensitivity(
     blocks = defaultdict(list)
     for name in convs:
         blocks[re.sub(r"^(stem\.[01]$|(?:stem\.\d|context\d)\.\d|\w+).*", r"\1", name)].append(name)
-    images = list(_read(_spread(seen, _RANKING_IMAGES)))
+    images = list(_read(spread(seen, _RANKING_IMAGES)))
     expected = [logits for _, logits in feeder.logits(model, iter(images))]
     errors = {}
     for block in bar("Finding sensitive layers", progress, blocks, unit="block"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pidnet_deploy.card import Card
-from pidnet_deploy.classes import ClassList
+from pidnet_deploy.classes import ClassList, read_classes
 from pidnet_deploy.errors import PidnetError, require
 from pidnet_deploy.files import PathLike, output_path, write_bytes
 from pidnet_deploy.models.named import Source, locate
@@ -24,11 +24,13 @@ def load_model(
     """Return a torch module in eval mode, from normalised NCHW images to logits at 1/8 size.
 
     Args:
-        weights: A checkpoint, or one of the names "cityscapes" and "random".
+        weights: A checkpoint, or one of the names "camvid", "cityscapes" and "random".
         variant: Chooses among named weights. A checkpoint's own variant must agree with it.
         classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr during a download.
     """
+    if classes is not None:  # a fault in them need not wait for torch
+        read_classes(classes)
     return build_model(locate(weights, variant, progress=progress), classes)
 
 

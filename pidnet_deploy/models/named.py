@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pidnet_deploy import cache
-from pidnet_deploy.card import RANDOM, Card, Weights
+from pidnet_deploy.card import PACKAGED, RANDOM, Card, Weights
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, replacing, sha256
 from pidnet_deploy.limits import MAX_MODEL_BYTES
@@ -47,7 +47,8 @@ DOWNLOADS = {
         for variant, digest in (("s", "715e6273"), ("m", "39893c52"), ("l", "67889109"))
     },
 }
-NAMES = (*DOWNLOADS, RANDOM)
+PACKAGED_FILE = Path(__file__).with_name("camvid_s.safetensors")
+NAMES = (PACKAGED, *DOWNLOADS, RANDOM)
 IN_MEMORY = "a model in memory"
 
 
@@ -68,6 +69,14 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
     if name == RANDOM:
         variant = variant or "s"
         return Source(Weights(RANDOM, sha256(f"{RANDOM} {variant}".encode())), variant, None, b"")
+    if name == PACKAGED:
+        if variant not in (None, "s"):
+            raise PidnetError(
+                f"the packaged weights are PIDNet-S only; for the variant {variant}, pass --weights"
+                " with a checkpoint, cityscapes or random"
+            )
+        data = read_bytes(PACKAGED_FILE)
+        return Source(Weights(PACKAGED, sha256(data)), variant, PACKAGED_FILE, data)
     if name in DOWNLOADS:
         if (variant or "s") not in DOWNLOADS[name]:
             raise PidnetError(f"there are no {name} weights for the variant {variant}")

@@ -1,0 +1,136 @@
+"""Folders for NVIDIA's servers: a Triton Inference Server repository, and DeepStream's nvinfer."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+from google.protobuf.text_encoding import CEscape
+
+from pidnet_deploy.card import Card
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.export import Exported
+from pidnet_deploy.export.builder import Builder
+from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, interface, sort
+from pidnet_deploy.export.outputs import add_outputs
+from pidnet_deploy.files import PathLike, output_folder, output_path, write_bytes
+from pidnet_deploy.limits import check_size
+
+# `export_onnx`, with its weights and options given, and its path and these keywords still open.
+Export = Callable[..., Exported]
+_QUEUE_MICROSECONDS = 1000
+
+
+def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
+    """Write a repository with one model, which the server batches up to `most` images."""
+    root = output_folder(folder)
+    check_size(1, 1, "", most)
+    model, done = _graph(export)
+    name = f"pidnet_{done.card.variant}"
+    path = root / name / "1" / "model.onnx"
+    texts = {
+        root / name / "config.pbtxt": _triton_config(name, "onnxruntime", done.card, most),
+        root / name / "configs" / "tensorrt.pbtxt": _triton_config(
+            name, "tensorrt", done.card, most
+        ),
+        root / name / "labels.txt": _labels(done.card),
+    }
+    _write(model, path, texts, "model.plan*")
+    return Exported(path, done.card, done.error)
+
+
+def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
+    """Write a model from planar floats to probabilities, with nvinfer's config for it."""
+    root = output_folder(folder)
+    check_size(1, 1, "", batch)
+    model, done = _graph(export, output="probabilities")
+    graph, card = model.graph, done.card
+    assert card.size is not None
+    [cast] = Links(graph).users[IMAGE]
+    cast.input[0] = Builder(graph).op("Transpose", "input.pixels", PLANES, perm=[0, 2, 3, 1])
+    sort(graph)
+    graph.input[0].CopyFrom(
+        onnx.helper.make_tensor_value_info(PLANES, onnx.TensorProto.FLOAT, ["batch", 3, *card.size])
+    )
+    del graph.output[1:]  # the parser reads whichever output comes first
+    onnx.checker.check_model(model)
+
+    path = root / f"pidnet_{card.variant}.onnx"
+    settings = {
+        "gie-unique-id": 1,
+        "onnx-file": path.name,
+        "model-engine-file": f"{path.name}_b{batch}_gpu0_{card.precision}.engine",
+        "labelfile-path": "labels.txt",
+        "batch-size": batch,
+        "network-mode": {"fp32": 0, "fp16": 2}[card.precision],
+        "net-scale-factor": 1.0,  # the graph normalises
+        "model-color-format": 0,  # RGB
+        "infer-dims": "3;{};{}".format(*card.size),
+        "maintain-aspect-ratio": 0,
+        "scaling-filter": 1,  # bilinear
+        "process-mode": 1,
+        "network-type": 2,  # segmentation
+        "num-detected-classes": len(card.classes),
+        "output-blob-names": "probabilities",
+        "segmentation-output-order": 0,  # NCHW
+        "segmentation-threshold": 0.0,
+    }
+    texts = {
+        root / "config_infer.txt": "[property]\n"
+        + "".join(f"{k}={v}\n" for k, v in settings.items()),
+        root / "labels.txt": _labels(card).replace(";", ","),  # nvinfer splits lines there
+    }
+    _write(model, path, texts, f"{path.name}_b*.engine")
+    return Exported(path, card, done.error)
+
+
+def _graph(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
+    """Export for any batch size, with the outputs in the form that suits a GPU."""
+    with TemporaryDirectory() as scratch:
+        done = export(path=Path(scratch, "model.onnx"), batch_size="dynamic", **options)
+        model = onnx.load(done.path)
+    cut_at_logits(model)
+    add_outputs(model, done.card, strips=False)
+    return model, done
+
+
+def _write(model: onnx.ModelProto, path: Path, texts: dict[Path, str], engines: str) -> None:
+    """Write the folder. A server would go on using engines that were built from an older model."""
+    data = model.SerializeToString()
+    output_path(path, "ONNX file")
+    for file, text in texts.items():
+        output_path(file, None)
+        if not path.exists() and file.exists() and file.read_bytes() != text.encode():
+            raise PidnetError(f"writing would overwrite {file}; choose an empty folder")
+    with suppress(FileNotFoundError):
+        if path.read_bytes() != data:
+            for stale in path.parent.glob(engines):
+                stale.unlink()
+    write_bytes(path, data)
+    for file, text in texts.items():
+        write_bytes(file, text.encode())
+
+
+def _labels(card: Card) -> str:
+    return "".join(f"{' '.join(name.split())}\n" for name in card.classes)
+
+
+def _triton_config(name: str, backend: str, card: Card, most: int) -> str:
+    lines = [f'name: "{name}"', f'backend: "{backend}"', f"max_batch_size: {most}"]
+    for value in interface(card):
+        tensor = value.type.tensor_type
+        dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]
+        kind = "UINT8" if tensor.elem_type == onnx.TensorProto.UINT8 else "FP32"
+        labels = ' label_filename: "labels.txt"' * (value.name == card.output)
+        lines.append(
+            f'{"input" if value.name == IMAGE else "output"} {{ name: "{value.name}"'
+            f" data_type: TYPE_{kind} dims: {dims}{labels} }}"
+        )
+    lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {_QUEUE_MICROSECONDS} }}")
+    parameters = {"classes": json.dumps(card.classes), "palette": json.dumps(card.palette)}
+    for key, text in parameters.items():
+        value = CEscape(text.encode(), False)
+        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+    return "\n".join(lines) + "\n"
