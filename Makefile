@@ -1,8 +1,5 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-WEIGHTS ?= $(if $(PIDNET_TEST_DATA),$(PIDNET_TEST_DATA)/reference/camvid_s.pt,random)
-SIZE ?= 360x480
-DATA ?= $(if $(PIDNET_TEST_DATA),$(PIDNET_TEST_DATA)/camvid)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 EXTRAS := dev
 ifneq ($(HAS_GPU),)
@@ -11,20 +8,19 @@ endif
 
 .PHONY: demo test test-gpu bench lint ptx
 
-# The main job. The plan is benched where there is a GPU, and the ONNX file elsewhere.
+# The main job. WEIGHTS, DATA and SIZE become the options of those names.
 demo: .venv/installed
-	"$(BIN)/pidnet-export" --onnx --weights "$(WEIGHTS)" --size $(SIZE) -o demo/pidnet.onnx
-	"$(BIN)/pidnet-build-engine" demo/pidnet.onnx --fp16
-	"$(BIN)/pidnet-bench" --engine demo/pidnet.$(if $(HAS_GPU),plan,onnx) $(if $(DATA),--data "$(DATA)")
+	"$(BIN)/pidnet-deploy" $(if $(WEIGHTS),--weights "$(WEIGHTS)") $(if $(DATA),--data "$(DATA)") $(if $(SIZE),--size $(SIZE))
 
 test: .venv/installed
-	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2
+	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2 --dist loadgroup
 
 test-gpu: .venv/installed
 	"$(BIN)/python" -m benchmarks.gpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
 
 bench: .venv/installed
 	"$(BIN)/python" -m benchmarks.cpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
+	"$(BIN)/python" -m benchmarks.interfaces "$(PIDNET_TEST_DATA)"
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .

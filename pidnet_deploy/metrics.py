@@ -49,6 +49,14 @@ class Gate(Struct, frozen=True):
     min_agreement: float  # the share of pixels, from 0 to 1
     max_miou_drop: float  # in points
 
+    def describe(self, labelled: bool) -> str:
+        """Say what is asked of an engine."""
+        agreement = f"at least {self.min_agreement:.2%} of pixels agree"
+        drop = f"mIoU drops by at most {self.max_miou_drop:g}"
+        if not labelled:
+            return agreement
+        return f"{agreement}, and {drop}" if self.min_agreement else drop
+
     def failures(self, agreement: float, drop: float | None) -> list[str]:
         """Say what is outside the gate."""
         found = []

@@ -22,8 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     shell.add_engine_options(parser)
     add = parser.add_argument
-    add("--data", metavar="D", help="a data set or a folder of images (default: a drawn scene)")
-    add("--split", help="default: val, or the only one")
+    shell.add_data_options(parser)
     add("--weights", metavar="W", help="the engine's checkpoint, if it has moved")
     add("--max-miou-drop", type=float, metavar="X", help="in points (default: by precision)")
     add("--min-agreement", type=float, metavar="X", help="from 0 to 1 (default: by precision)")
@@ -39,6 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--submission", metavar="DIR", help="write masks for Cityscapes' test server")
     add("--seconds", type=float, default=2.0, help="of timing for each side (default: 2)")
     add("--json", metavar="FILE", help="also write the results as JSON")
+    add(
+        "--report",
+        nargs="?",
+        const="report.html",
+        metavar="FILE",
+        help="also write a page with charts and pictures (default: report.html)",
+    )
     add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
     add("--baseline", metavar="FILE", help="compare with a saved baseline in place of PyTorch")
     return shell.run(parser, _bench, argv)
@@ -46,14 +52,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _bench(arguments: Namespace) -> int:
     from pidnet_deploy.evaluation.bench import bench
+    from pidnet_deploy.evaluation.gallery import Gallery
+    from pidnet_deploy.evaluation.page import bench_page
     from pidnet_deploy.evaluation.table import format_report
 
     engine = Path(arguments.engine)
     inputs = (arguments.weights, arguments.baseline, arguments.classes, arguments.data, engine)
-    if arguments.json:
-        output_path(arguments.json, None, *inputs, engine.name and card_path(engine))
-    if arguments.json and arguments.json == arguments.save_baseline:
-        raise PidnetError("--json and --save-baseline name the same file")
+    outputs = [*filter(None, (arguments.json, arguments.report, arguments.save_baseline))]
+    for output in filter(None, (arguments.json, arguments.report)):
+        output_path(output, None, *inputs, engine.name and card_path(engine))
+    if len({Path(output).resolve() for output in outputs}) < len(outputs):
+        raise PidnetError("two of --json, --report and --save-baseline name the same file")
+    gallery = Gallery() if arguments.report else None
     try:
         report = bench(
             arguments.engine,
@@ -68,6 +78,7 @@ def _bench(arguments: Namespace) -> int:
             flip=arguments.flip,
             submission=arguments.submission,
             seconds=arguments.seconds,
+            gallery=gallery,
             progress=True,
             **shell.engine_options(arguments),
         )
@@ -79,6 +90,8 @@ def _bench(arguments: Namespace) -> int:
     print(format_report(report))
     if arguments.json:
         write_bytes(Path(arguments.json), msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    for output in filter(None, (arguments.json, arguments.save_baseline, arguments.submission)):
+    if gallery:
+        write_bytes(Path(arguments.report), bench_page(report, gallery.worst))
+    for output in filter(None, (*outputs, arguments.submission)):
         print(f"Wrote {output}")
     return 0 if report.passed else 1

@@ -1,6 +1,5 @@
 """pidnet-train"""
 
-import logging
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add(
         "--weights",
         metavar="W",
-        help="a checkpoint to start from, or cityscapes, imagenet or random",
+        help="a checkpoint to start from, or cityscapes, imagenet, camvid or random",
     )
     add(
         "--classes",
@@ -44,13 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Namespace) -> int:
-    logger, handler = logging.getLogger("pidnet_deploy"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
+    with shell.showing_the_log():
         done = train(**vars(arguments), progress=True)
-    finally:
-        logger.removeHandler(handler)
     if os.environ.get("RANK", "0") == "0":
         weights = shell.quote(done.best)
         if resolve_recipe(arguments.recipe).task == "classification":
@@ -60,6 +54,7 @@ def _train(arguments: Namespace) -> int:
             print(f"Wrote {done.best}: validation mIoU {done.score:.2f}")
             print(f"Look at curves.svg and samples.png in {done.folder}")
             print(f"Next: pidnet-export --weights {weights}")
+            print(f"  or: pidnet-deploy --weights {weights} --data {shell.quote(arguments.data)}")
     return 0
 
 

@@ -11,10 +11,11 @@ from zipfile import ZipFile
 
 from msgspec.structs import asdict, replace
 
-from pidnet_deploy.card import DEFAULT_SIZE, Precision
+from pidnet_deploy.card import DEFAULT_SIZE, Precision, Size
 from pidnet_deploy.data.layouts import Dataset, open_dataset
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError, install_hint, require
+from pidnet_deploy.evaluation.gallery import Gallery
 from pidnet_deploy.evaluation.multiscale import multiscale_mask
 from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.evaluation.results import Report, Side
@@ -28,12 +29,10 @@ from pidnet_deploy.models.named import find_original
 from pidnet_deploy.progress import bar
 from pidnet_deploy.segmenter import Segmenter
 
-_TIMED_IMAGES = 4
-
 
 def bench(
     engine: PathLike,
-    data: PathLike | None = None,
+    data: PathLike | Dataset | None = None,
     *,
     split: str | None = None,
     weights: PathLike | None = None,
@@ -45,14 +44,19 @@ def bench(
     flip: bool = False,
     submission: PathLike | None = None,
     seconds: float = 2.0,
+    baseline_size: Size | None = None,
+    gallery: Gallery | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Report:
     """Measure an engine beside PyTorch. The arguments are those of `pidnet-bench`.
 
     `options` go to `Segmenter`. An engine outside its gate gives a report that has not `passed`.
+    `baseline_size` runs PyTorch at another size than the engine's, and `gallery` collects pictures.
     """
-    _check_numbers(max_miou_drop, min_agreement, seconds, scales)
+    check_numbers(max_miou_drop, min_agreement, seconds)
+    if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
+        raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
     if baseline and (weights or save_baseline):
         raise PidnetError("--baseline takes the place of --weights and --save-baseline")
     if split and not data:
@@ -70,14 +74,15 @@ def bench(
     with ExitStack() as stack:
         ours = stack.enter_context(Segmenter(engine, progress=progress, **options))
         card = ours.card
-        scene_size = ours.size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
+        size = baseline_size or ours.size
+        scene_size = size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
         parity = Parity(dataset, card, scene_size)
         writing = Submission(Path(submission), card, dataset) if submission else None
         contenders = {"engine": (ours, engine)}
         if baseline:
-            saved = stack.enter_context(closing(SavedBaseline(Path(baseline), card, ours.size)))
+            saved = stack.enter_context(closing(SavedBaseline(Path(baseline), card, size)))
         else:
-            theirs, weights = _open_baseline(ours, weights, progress)
+            theirs, weights = _open_baseline(ours, weights, size, progress)
             contenders["baseline"] = stack.enter_context(theirs), weights
         if save_baseline:
             target = output_path(
@@ -86,7 +91,6 @@ def bench(
             file = stack.enter_context(replacing(target))
             writer = BaselineWriter(stack.enter_context(ZipFile(file, "w")))
 
-        timed: list[Pixels] = []
         for case in bar("Comparing", progress, parity, unit="image"):
             mask = predict(ours, case.image)
             if writing:
@@ -98,16 +102,16 @@ def bench(
             if save_baseline:
                 writer.add(case.key, expected)
             parity.add(case, mask, expected)
-            if len(timed) < _TIMED_IMAGES and (not timed or case.image.shape == timed[0].shape):
-                timed.append(case.image)
+            if gallery:
+                gallery.add(case, card, mask, expected)
 
         if max_miou_drop is not None and parity.drop is None:
             raise PidnetError(f"--max-miou-drop cannot be checked: {_why_no_miou(dataset)}")
-        sides = time_sides(contenders, timed, seconds, progress)
-        stream_fps = time_stream(ours, timed, seconds / 2, sides["engine"].latency_ms)
+        sides = time_sides(contenders, parity.timed, seconds, progress)
+        stream_fps = time_stream(ours, parity.timed, seconds / 2, sides["engine"].latency_ms)
         other = _scored(saved.figures if baseline else sides["baseline"], parity.baseline, parity)
         if save_baseline:
-            writer.finish(card.weights, ours.size, other)
+            writer.finish(card.weights, size, other)
 
     side = _scored(sides["engine"], parity.engine, parity)
     gate = _gate(card.precision, ours.precision, min_agreement, max_miou_drop)
@@ -140,6 +144,7 @@ def bench(
         stream_fps=stream_fps,
         baseline=other,
         speed_up=other.latency_ms.p50 / side.latency_ms.p50 if comparable else None,
+        baseline_size=None if size == ours.size else size,
         agreement=parity.agreement,
         miou_drop=parity.drop,
         gate=gate,
@@ -149,11 +154,8 @@ def bench(
     )
 
 
-def _check_numbers(
-    drop: float | None, agreement: float | None, seconds: float, scales: Sequence[float]
-) -> None:
-    if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
-        raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
+def check_numbers(drop: float | None, agreement: float | None, seconds: float) -> None:
+    """Refuse a gate or a duration that makes no sense."""
     if drop is not None and not 0 <= drop <= 100:
         raise PidnetError(f"--max-miou-drop is in points, from 0 to 100, not {drop}")
     if agreement is not None and not 0 <= agreement <= 1:
@@ -177,9 +179,9 @@ def _gate(stored: Precision, used: Precision, agreement: float | None, drop: flo
 
 
 def _open_baseline(
-    ours: Segmenter, weights: PathLike | None, progress: bool
+    ours: Segmenter, weights: PathLike | None, size: Size | None, progress: bool
 ) -> tuple[Segmenter, PathLike]:
-    """Open the engine's own weights in PyTorch: at its size, and on its GPU if torch can."""
+    """Open the engine's own weights in PyTorch, on its GPU if torch can."""
     if not find_spec("torch"):
         raise PidnetError(
             f"the baseline needs torch: {install_hint('export')}, or run the bench with"
@@ -194,7 +196,7 @@ def _open_baseline(
         backend="torch",
         device=ours.device if on_gpu else "cpu",
         threads=ours.threads,
-        size=ours.size,
+        size=size,
     )
     return baseline, origin
 

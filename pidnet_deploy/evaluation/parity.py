@@ -17,6 +17,7 @@ from pidnet_deploy.metrics import Confusion
 from pidnet_deploy.scene import street_scene
 
 _DRAWN_SCENES = 4
+_TIMED_IMAGES = 4
 
 
 class Case:
@@ -42,6 +43,7 @@ class Parity:
             self._reader = LabelReader(dataset, dict(zip(card.classes, card.palette, strict=True)))
         self.names = self._reader.names if self._reader else [*card.classes]
         self.engine, self.baseline = Confusion(len(self.names)), Confusion(len(self.names))
+        self.timed: list[Pixels] = []  # the first few images of one size
         self._agreeing = self._pixels = self._images = 0
 
     def __len__(self) -> int:
@@ -62,6 +64,9 @@ class Parity:
         self._agreeing += int(np.count_nonzero(engine == baseline))
         self._pixels += engine.size
         self._images += 1
+        alike = all(image.shape == case.image.shape for image in self.timed)
+        if alike and len(self.timed) < _TIMED_IMAGES:
+            self.timed.append(case.image)
         if case.labels is not None:
             self.engine.add(case.labels, engine)
             self.baseline.add(case.labels, baseline)

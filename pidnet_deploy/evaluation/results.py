@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pidnet_deploy.card import Card, Precision, Size
+from pidnet_deploy.card import Card, Precision, Size, format_size
 from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.machine import Machine
 from pidnet_deploy.evaluation.timing import Latency
@@ -37,9 +37,15 @@ class Report(Side, kw_only=True):
     stream_fps: float
     baseline: Side
     speed_up: float | None  # None where the baseline was timed on other hardware
+    baseline_size: Size | None = None  # where PyTorch ran at another size than the engine
     agreement: float
     miou_drop: float | None
     gate: Gate
     passed: bool
     failures: list[str]
     notes: list[str]
+
+    def peer(self) -> str:
+        """Name what the engine is compared with."""
+        size = f" at {format_size(self.baseline_size)}" if self.baseline_size else ""
+        return f"PyTorch FP32 on {self.baseline.device}{size}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pidnet_deploy.card import format_size
 from pidnet_deploy.evaluation.results import Report, Side
 
-_PHASES = {
+PHASE_NAMES = {
     "preprocess": "pre-processing",
     "transfers": "transfers",
     "network": "network",
@@ -13,7 +13,8 @@ _PHASES = {
 }
 
 
-def _number(value: float | None, digits: int = 2) -> str:
+def number(value: float | None, digits: int = 2) -> str:
+    """Write a figure that may be missing."""
     return "-" if value is None else f"{value:.{digits}f}"
 
 
@@ -28,33 +29,23 @@ def format_report(report: Report) -> str:
     row("backend", lambda side: side.backend)
     row("device", lambda side: side.device)
     row("precision", lambda side: side.precision.upper())
-    row("latency p50, ms", lambda side: _number(side.latency_ms.p50))
-    for phase, label in _PHASES.items():
-        rows.append((f"  {label}", *(_number(side.phases_ms.get(phase)) for side in sides)))
-    row("latency p90, ms", lambda side: _number(side.latency_ms.p90))
-    row("latency p99, ms", lambda side: _number(side.latency_ms.p99))
+    row("latency p50, ms", lambda side: number(side.latency_ms.p50))
+    for phase, label in PHASE_NAMES.items():
+        rows.append((f"  {label}", *(number(side.phases_ms.get(phase)) for side in sides)))
+    row("latency p90, ms", lambda side: number(side.latency_ms.p90))
+    row("latency p99, ms", lambda side: number(side.latency_ms.p99))
     row("timed calls", lambda side: str(side.latency_ms.calls))
-    row("FPS", lambda side: _number(side.fps, 1))
-    rows.append(("FPS with stream()", _number(report.stream_fps, 1), "-"))
-    row("peak memory, MiB", lambda side: _number(side.memory.host_mib, 0))
+    row("FPS", lambda side: number(side.fps, 1))
+    rows.append(("FPS with stream()", number(report.stream_fps, 1), "-"))
+    row("peak memory, MiB", lambda side: number(side.memory.host_mib, 0))
     if report.memory.gpu_mib is not None:
-        row("GPU memory, MiB", lambda side: _number(side.memory.gpu_mib, 0))
+        row("GPU memory, MiB", lambda side: number(side.memory.gpu_mib, 0))
     if report.iou:
-        row("mIoU, %", lambda side: _number(side.miou))
+        row("mIoU, %", lambda side: number(side.miou))
         for name in report.iou:
-            rows.append((f"  {name}", *(_number((side.iou or {}).get(name)) for side in sides)))
+            rows.append((f"  {name}", *(number((side.iou or {}).get(name)) for side in sides)))
     width = max(len(cells[0]) for cells in rows)
 
-    verdict = [f"{report.agreement:.3%} of pixels agree"]
-    if report.miou_drop is not None:
-        verdict.append(f"mIoU changes by {round(-report.miou_drop, 3) + 0:+.3f}")
-    if report.speed_up is not None:
-        verdict.append(
-            f"{report.precision.upper()} runs {report.speed_up:.2f}x as fast as PyTorch FP32"
-            f" on {report.baseline.device}"
-        )
-    gate = report.gate
-    drop = f", and mIoU drops by at most {gate.max_miou_drop:g}" * (report.miou_drop is not None)
     return "\n".join(
         [
             f"Engine:   {report.engine} ({report.card.describe()})",
@@ -67,7 +58,19 @@ def format_report(report: Report) -> str:
             *(f"{label:<{width}}{ours:>13}{theirs:>13}" for label, ours, theirs in rows),
             "",
             *(f"Note: {note}." for note in report.notes),
-            f"Gate: at least {gate.min_agreement:.2%} of pixels agree{drop}.",
-            f"{'PASS' if report.passed else 'FAIL'}: {'; '.join(report.failures or verdict)}.",
+            f"Gate: {report.gate.describe(report.miou_drop is not None)}.",
+            f"{'PASS' if report.passed else 'FAIL'}: {verdict(report)}",
         ]
     )
+
+
+def verdict(report: Report) -> str:
+    """Say how the engine did, or why it failed."""
+    parts = [f"{report.agreement:.3%} of pixels agree"]
+    if report.miou_drop is not None:
+        parts.append(f"mIoU changes by {round(-report.miou_drop, 3) + 0:+.3f}")
+    if report.speed_up is not None:
+        parts.append(
+            f"{report.precision.upper()} runs {report.speed_up:.2f}x as fast as {report.peer()}"
+        )
+    return f"{'; '.join(report.failures or parts)}."

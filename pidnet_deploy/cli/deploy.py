@@ -1,0 +1,58 @@
+"""pidnet-deploy"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from pidnet_deploy.cli import shell
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command."""
+    parser = shell.Parser(
+        prog="pidnet-deploy",
+        description="Build every engine that this machine can, measure each beside PyTorch, and"
+        " pick the fastest inside an accuracy budget. Exits 1 if nothing fits.",
+    )
+    add = parser.add_argument
+    shell.add_weights_options(parser)
+    shell.add_data_options(parser)
+    add("--calib", metavar="D", help="images to calibrate INT8 on (default: some of --data)")
+    add("--max-miou-drop", type=float, metavar="X", help="the budget, in points (default: 0.5)")
+    add(
+        "--min-agreement",
+        type=float,
+        metavar="X",
+        help="from 0 to 1 (default: 0.98, or 0 with --max-miou-drop)",
+    )
+    add(
+        "--size",
+        dest="sizes",
+        type=shell.dimensions("HEIGHTxWIDTH", 2),
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="HxW",
+        help="one or more to weigh (default: the weights' own, or the data's)",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: the CPU and the first GPU)")
+    add("--threads", type=int, metavar="N", help="default: every core")
+    add("--seconds", type=float, default=1.0, help="of timing for each engine (default: 1)")
+    add("--fresh", action="store_true", help="reuse nothing from an earlier run")
+    add("-o", dest="folder", default="deploy", metavar="DIR", help="default: deploy")
+    return shell.run(parser, _deploy, argv)
+
+
+def _deploy(arguments: Namespace) -> int:
+    from pidnet_deploy.deployment.run import REPORT, RESULTS, deploy
+    from pidnet_deploy.deployment.summary import format_outcome
+
+    with shell.showing_the_log():
+        outcome = deploy(**vars(arguments), progress=True)
+    print(format_outcome(outcome))
+    if outcome.reused:
+        print(f"Reused {outcome.reused} earlier files and measurements; --fresh repeats them.")
+    print(f"Wrote {Path(arguments.folder, REPORT)} and {RESULTS}")
+    if outcome.chosen:
+        print(f"Chosen: {outcome.chosen.file} ({outcome.chosen.describe()})\n\n{outcome.code}")
+    return 0 if outcome.passed else 1

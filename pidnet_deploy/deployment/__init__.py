@@ -1,0 +1,1 @@
+"""From weights to the fastest engine inside an accuracy budget, with the proof."""

@@ -1,0 +1,62 @@
+"""What `pidnet-deploy` finds. These structures are its results.json."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from pidnet_deploy.card import Card, Precision, Size, format_size
+from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.evaluation.timing import Latency
+from pidnet_deploy.metrics import Gate
+
+
+class Figures(Struct, frozen=True):
+    """How an engine did on the images of the choice."""
+
+    latency_ms: Latency
+    agreement: float
+    miou: float | None
+    miou_drop: float | None
+
+
+class Candidate(Struct, kw_only=True):
+    """One way to run the weights."""
+
+    backend: str
+    device: str
+    precision: Precision
+    size: Size
+    mask: Literal["kernel", "graph"] = "kernel"  # what turns the logits into the mask
+    file: str | None = None
+    status: Literal["chosen", "inside", "outside", "not measured", "skipped", "baseline"] = (
+        "skipped"
+    )
+    figures: Figures | None = None
+    note: str = ""  # why it is outside or skipped, or the command that measures it
+
+    def describe(self) -> str:
+        """Return one line for people."""
+        mask = f", mask in {'the graph' if self.mask == 'graph' else 'our kernel'}"
+        text = (
+            f"{self.backend} on {self.device}, {self.precision.upper()}, {format_size(self.size)}"
+        )
+        return text + mask * (self.backend == "tensorrt" and self.file is not None)
+
+    def options(self) -> dict[str, Any]:
+        """Return the arguments with which `Segmenter` runs it."""
+        return {"backend": self.backend, "device": self.device, "precision": self.precision}
+
+
+class Outcome(Struct, kw_only=True):
+    """Every candidate, fastest first, and the final score of the one that was chosen."""
+
+    passed: bool
+    chosen: Candidate | None
+    code: str | None  # that loads it
+    budget: Gate
+    data: dict[str, str]  # the images of each role
+    card: Card  # of the weights
+    baseline: Candidate
+    candidates: list[Candidate]
+    final: Report | None  # with nothing inside the budget, that of the nearest
+    reused: int  # files and measurements

@@ -1,0 +1,106 @@
+"""Which images calibrate, which choose the engine, and which give its final score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pidnet_deploy.data.layouts import (
+    Dataset,
+    Sample,
+    find_splits,
+    open_calibration,
+    open_dataset,
+    spread,
+)
+from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.files import PathLike, printable, read_bytes, sha256
+
+_MOST = 100  # images to calibrate on, and again to choose on
+_LEAST_TO_DIVIDE = 4
+
+
+@dataclass(frozen=True)
+class Roles:
+    """None stands for drawn scenes, on which nothing is calibrated."""
+
+    calibration: Dataset | None
+    choice: Dataset | None
+    score: Dataset | None
+
+    def describe(self) -> dict[str, str]:
+        """Say which images had which role."""
+        scored = {*self.score.samples} if self.score else set()
+
+        def text(data: Dataset | None, otherwise: str) -> str:
+            if data is None:
+                return otherwise
+            ends = dict.fromkeys(
+                sample.image.name for sample in (data.samples[0], data.samples[-1])
+            )
+            shared = data is not self.score and not scored.isdisjoint(data.samples)
+            warning = "; the final score uses them too" * shared
+            return printable(f"{data.describe()} ({' to '.join(ends)}){warning}")
+
+        drawn = "drawn street scenes, as there is no --data"
+        return {
+            "Calibration": text(self.calibration, "none"),
+            "Choice": text(self.choice, drawn),
+            "Final score": text(self.score, drawn),
+        }
+
+
+def assign_roles(data: PathLike | None, split: str | None, calib: PathLike | None) -> Roles:
+    """Keep the final score's images apart: by split where there are two, and otherwise by block."""
+    calibration = None if calib is None else open_calibration(calib, "int8")
+    if data is None and split:
+        raise PidnetError("--split needs --data")
+    if data is None and calibration is None:
+        return Roles(None, None, None)
+    if data is None:  # real images prove more than drawn ones
+        score, calibration = _unlabelled(calibration), None
+    else:
+        score = open_dataset(data, split)
+    if rest := _other_split(score):
+        pool = rest.samples
+    elif len(score.samples) >= _LEAST_TO_DIVIDE:  # blocks, because neighbouring frames are alike
+        half = len(score.samples) // 2
+        rest, pool, score = score, score.samples[:half], _part(score, score.samples[half:])
+    else:
+        return Roles(calibration or replace(score), replace(score), score)
+    if calibration:
+        apart = _without(calibration.samples, score) or calibration.samples
+        return Roles(
+            _part(calibration, spread(apart, _MOST)), _part(rest, spread(pool, _MOST)), score
+        )
+    some = spread(pool, 2 * _MOST)
+    return Roles(_part(rest, some[::2]), _part(rest, some[1::2] or some), score)
+
+
+def fingerprint(data: Dataset | None) -> str:
+    """Identify images and masks by their names and contents."""
+    files = (file for sample in (data.samples if data else ()) for file in sample if file)
+    return sha256(repr([(str(file), sha256(read_bytes(file))) for file in files]).encode())
+
+
+def _unlabelled(data: Dataset | None) -> Dataset:
+    assert data is not None
+    return _part(data, [Sample(sample.image, None) for sample in data.samples])
+
+
+def _other_split(score: Dataset) -> Dataset | None:
+    """Return the training images that are not scored, if they are labelled where those are."""
+    for name in find_splits(score.root):
+        if name and name.startswith("train") and name != score.split:
+            other = open_dataset(score.root, name)
+            if other.labelled >= score.labelled and (apart := _without(other.samples, score)):
+                other = _part(other, apart)
+                return other if score.labelled else _unlabelled(other)
+    return None
+
+
+def _without(samples: Sequence[Sample], others: Dataset) -> list[Sample]:
+    taken = {sample.image.resolve() for sample in others.samples}
+    return [sample for sample in samples if sample.image.resolve() not in taken]
+
+
+def _part(data: Dataset, samples: Sequence[Sample]) -> Dataset:
+    return replace(data, samples=tuple(samples))

@@ -1,0 +1,123 @@
+"""An outcome for people: as text, and as the report's page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pidnet_deploy.deployment.results import Candidate, Outcome
+from pidnet_deploy.evaluation import page
+from pidnet_deploy.evaluation.charts import Point
+from pidnet_deploy.evaluation.gallery import Difference
+from pidnet_deploy.evaluation.markup import table, tag
+from pidnet_deploy.evaluation.table import number, verdict
+
+_HEAD = ("Engine", "p50, ms", "mIoU", "Agreement", "")
+_STATUS = {"inside": "inside the budget", "outside": "outside the budget"}
+_CHOICE = (
+    "Each engine is scored and timed alone on the images of the choice, against PyTorch FP32 at the"
+    " size that scores best. The fastest inside the budget is then measured beside PyTorch on the"
+    " final images. If it misses the budget there, it is marked so and the next is taken."
+)
+
+
+def format_outcome(outcome: Outcome) -> str:
+    """Return what `pidnet-deploy` prints, up to the files that it wrote."""
+    rows = [_HEAD, *map(_row, _measured(outcome))]
+    width = max(len(row[0]) for row in rows)
+    lines = [f"{role + ':':<13}{text}" for role, text in _setting(outcome).items()]
+    lines += ["", "On the images of the choice:"]
+    lines += [f"{a:<{width}}{b:>10}{c:>8}{d:>11}  {e}".rstrip() for a, b, c, d, e in rows]
+    lines += [f"{title}: {note}" for title, note in _others(outcome)]
+    lines += ["", *filter(None, [outcome.card.notice()])]
+    if outcome.final and outcome.passed:
+        lines.append(f"PASS, on the final images: {verdict(outcome.final)}")
+    else:
+        lines.append(f"FAIL: nothing fits the budget ({_budget(outcome)}).")
+    return "\n".join(lines)
+
+
+def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
+    """Return report.html."""
+    chosen, final, measured = outcome.chosen, outcome.final, _measured(outcome)
+    if chosen and final:
+        headline = f"Deploy {Path(final.engine).name}"
+        text = (
+            f"It is the fastest engine inside the budget ({_budget(outcome)}). On the final images:"
+        )
+        opening = [tag("p", text), page.tiles(final), tag("pre", outcome.code)]
+    else:
+        headline = "Nothing fits the budget"
+        nearest = (
+            f" The sections after the first are on the nearest, {final.engine}." if final else ""
+        )
+        opening = [tag("p", f"The budget is: {_budget(outcome)}.{nearest}")]
+
+    points, rows = [], []
+    for index, candidate in enumerate(measured, 1):
+        figures = candidate.figures
+        assert figures is not None
+        score = 100 * figures.agreement if figures.miou is None else figures.miou
+        points.append(
+            Point(str(index), candidate.describe(), figures.latency_ms.p50, score, candidate.status)
+        )
+        name, *cells = _row(candidate)
+        rows.append([tag("b" if candidate is chosen else "span", f"{index}. {name}"), *cells])
+    assert outcome.baseline.figures is not None
+    trade_off = page.trade_off(
+        points,
+        outcome.baseline.figures.miou,
+        outcome.budget,
+        tag(
+            "p", f"Measured on the images of the choice: {outcome.data['Choice']}.", class_="aside"
+        ),
+        table(_HEAD, rows, "engines"),
+        tag(
+            "ul",
+            (
+                tag("li", f"{title}: ", tag("span", note, class_="aside"))
+                for title, note in _others(outcome)
+            ),
+        ),
+    )
+    method = page.facts({**_setting(outcome), "Choosing": _CHOICE})
+    rest = page.details(final, worst, method) if final else [page.section("Method", method)]
+    return page.document(outcome.card, outcome.passed, headline, opening, [trade_off, rest])
+
+
+def _setting(outcome: Outcome) -> dict[str, str]:
+    card = outcome.card
+    weights = (
+        f"PIDNet-{card.variant.upper()}, {len(card.classes)} classes, {card.weights.describe()}"
+    )
+    return {"Weights": weights, **outcome.data, "Budget": _budget(outcome)}
+
+
+def _budget(outcome: Outcome) -> str:
+    figures = outcome.baseline.figures
+    return outcome.budget.describe(figures is not None and figures.miou is not None)
+
+
+def _measured(outcome: Outcome) -> list[Candidate]:
+    return [c for c in (*outcome.candidates, outcome.baseline) if c.figures]
+
+
+def _row(candidate: Candidate) -> tuple[str, str, str, str, str]:
+    figures = candidate.figures
+    assert figures is not None
+    status = _STATUS.get(candidate.status, candidate.status)
+    if candidate.note.startswith("on the final"):
+        status = f"{status} {candidate.note}"
+    cells = number(figures.latency_ms.p50), number(figures.miou), f"{figures.agreement:.3%}"
+    return candidate.describe(), *cells, status
+
+
+def _others(outcome: Outcome) -> list[tuple[str, str]]:
+    """List what has no figures, with those that were skipped for one reason together."""
+    lines, skipped = [], dict[str, dict[str, None]]()
+    for candidate in outcome.candidates:
+        if candidate.status == "not measured":
+            title = f"Built but not measured ({candidate.describe()}); on the target GPU, run"
+            lines.append((title, candidate.note))
+        elif candidate.status == "skipped":
+            names = skipped.setdefault(candidate.note, {})
+            names[f"{candidate.backend} {candidate.precision.upper()}"] = None
+    return lines + [(f"Skipped {', '.join(names)}", note) for note, names in skipped.items()]

@@ -1,0 +1,154 @@
+"""The report, as one HTML file that needs nothing beside it."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pidnet_deploy.card import Card, format_size
+from pidnet_deploy.evaluation.charts import Point, scatter, stacked_bar
+from pidnet_deploy.evaluation.gallery import Difference
+from pidnet_deploy.evaluation.markup import Child, Markup, table, tag
+from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.evaluation.table import PHASE_NAMES, number, verdict
+from pidnet_deploy.metrics import Gate
+
+_STYLE = Path(__file__).with_suffix(".css")
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_METHOD = (
+    "Latency is from a decoded image in host memory to its mask in host memory. The engine and the"
+    " baseline take turns over five rounds, each after a warm-up. The baseline is the unfused"
+    " network in PyTorch FP32, with the same fast resize and mask kernels as the engine. Phases are"
+    " timed in separate calls. mIoU comes from one confusion matrix over all the images, without"
+    " void pixels."
+)
+
+
+def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
+    """Return the page of `pidnet-bench --report`."""
+    sides = (("engine", report, report.agreement), ("PyTorch", report.baseline, 1.0))
+    kinds = "chosen" if report.passed else "outside", "baseline"
+    points = [
+        Point(name, name, side.latency_ms.p50, 100 * same if side.miou is None else side.miou, kind)
+        for (name, side, same), kind in zip(sides, kinds, strict=True)
+    ]
+    name = Path(report.engine).name
+    headline = f"{name} is {'inside' if report.passed else 'outside'} its gate"
+    opening = [tag("p", verdict(report)), tiles(report)]
+    sections = [trade_off(points, report.baseline.miou, report.gate), *details(report, worst)]
+    return document(report.card, report.passed, headline, opening, sections)
+
+
+def document(card: Card, passed: bool, headline: str, opening: Child, sections: Child) -> bytes:
+    """Return a page that opens with its verdict."""
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", headline),
+        tag("style", Markup(_STYLE.read_text())),
+    )
+    word = "PASS" if passed else "FAIL"
+    title = tag("h1", tag("span", word), " ", headline)
+    notice = card.notice()
+    header = tag("header", title, opening, notice and tag("p", notice, class_="aside"), class_=word)
+    return (
+        f"<!doctype html>\n{tag('html', head, tag('body', header, sections), lang='en')}\n".encode()
+    )
+
+
+def section(title: str, *children: Child) -> Markup:
+    """Return one part of the page."""
+    return tag("section", tag("h2", title), children)
+
+
+def facts(rows: Mapping[str, str | None]) -> Markup:
+    """Return named lines of text."""
+    return tag("dl", ((tag("dt", k), tag("dd", v)) for k, v in rows.items() if v))
+
+
+def tiles(report: Report) -> Markup:
+    """Return the headline figures."""
+    figures = {
+        f"{report.backend} on {report.device}, {report.precision.upper()},"
+        f" {format_size(report.image_size)} image": f"{report.latency_ms.p50:.2f} ms",
+        f"as fast as {report.peer()}": report.speed_up and f"{report.speed_up:.1f}x",
+        f"mIoU; PyTorch has {number(report.baseline.miou)}": report.iou and number(report.miou),
+        "of pixels agree with PyTorch": f"{report.agreement:.3%}",
+    }
+    shown = (tag("div", tag("b", value), label) for label, value in figures.items() if value)
+    return tag("div", shown, class_="tiles")
+
+
+def trade_off(points: Sequence[Point], miou: float | None, gate: Gate, *more: Child) -> Markup:
+    """Plot engines. `miou` is the baseline's; without one, agreement takes its place."""
+    if miou is None:
+        chart = scatter(points, 100 * gate.min_agreement or None, "pixels that agree, %")
+        return section("Latency against agreement", tag("p", "mIoU needs labels."), chart, more)
+    floor = miou - gate.max_miou_drop
+    return section(
+        "Latency against mIoU", scatter(points, floor if floor > 0 else None, "mIoU, %"), more
+    )
+
+
+def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup | None]:
+    """Return the sections on one engine."""
+    machine = report.machine
+    setting = {
+        "Engine": f"{report.engine} ({report.card.describe()})",
+        "Scored on": report.data,
+        "Machine": f"{machine.hardware()}, {machine.system}; {report.threads} threads used",
+        "Versions": machine.software(),
+        "Method": _METHOD,
+        "Notes": "; ".join(report.notes),
+    }
+    closing = section("Machine, versions and method", method, facts(setting))
+    return [_phases(report), _classes(report), _differences(worst), closing]
+
+
+def _phases(report: Report) -> Markup:
+    sides = {"Engine": report, "PyTorch": report.baseline}
+    whole = max(sum(side.phases_ms.values()) for side in sides.values()) or 1
+    bars = ((tag("div", name), stacked_bar(side.phases_ms, whole)) for name, side in sides.items())
+    rows: list[list[Child]] = [
+        [(tag("i", class_=phase), name), *(number(s.phases_ms.get(phase)) for s in sides.values())]
+        for phase, name in PHASE_NAMES.items()
+    ]
+    for name in ("p50", "p90", "p99"):
+        rows.append(
+            [f"whole call, {name}", *(number(getattr(s.latency_ms, name)) for s in sides.values())]
+        )
+    return section("Where the time goes", bars, table(["ms", *sides], rows, "narrow"))
+
+
+def _classes(report: Report) -> Markup | None:
+    if not report.iou:
+        return None
+    rows: list[list[Child]] = []
+    for (name, ours), colour in zip(report.iou.items(), report.card.palette, strict=True):
+        theirs = (report.baseline.iou or {}).get(name)
+        change = "-" if ours is None or theirs is None else f"{round(ours - theirs, 2) + 0:+.2f}"
+        bars = (stacked_bar({k: v or 0}, 100) for k, v in (("chosen", ours), ("baseline", theirs)))
+        label = tag("i", style=f"background:rgb{colour}"), name
+        rows.append([label, bars, number(ours), number(theirs), change])
+    return section(
+        "IoU of each class", table(["Class", "", "Engine", "PyTorch", "Change"], rows, "classes")
+    )
+
+
+def _differences(worst: Sequence[Difference]) -> Markup:
+    def figure(jpeg: bytes, caption: str) -> Markup:
+        source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        return tag("figure", tag("img", src=source, alt=caption), tag("figcaption", caption))
+
+    shown = []
+    for found in [found for found in worst if found.share] or worst[:1]:
+        share = f"{100 * found.share:.2g}% of pixels differ" if found.share else "no pixel differs"
+        pictures = {
+            "Engine": found.engine,
+            "PyTorch": found.baseline,
+            "Difference, in red": found.difference,
+        }
+        shown.append(tag("h3", f"{found.name}: {share}"))
+        shown.append(tag("div", (figure(v, k) for k, v in pictures.items()), class_="pictures"))
+    return section("Where the engine differs most", shown)
