@@ -173,7 +173,6 @@ def time_tools(data: Path, work: Path) -> dict[str, float]:
             "--fp16",
             "--rtx",
         ],
-        "`pidnet-bench --help`": [tools / "pidnet-bench", "--help"],
     }
     seconds = {}
     for name, command in commands.items():

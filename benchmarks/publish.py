@@ -12,6 +12,7 @@ from pidnet_deploy.files import write_bytes
 
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 TRAINING = RESULTS.with_name("training.json")
+INTERFACES = RESULTS.with_name("interfaces.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
 RATIOS = (  # the peer, its precision if it has several, and ours
@@ -130,6 +131,10 @@ def sections(results: Row) -> dict[str, str]:
         "details": "\n\n".join(map(details, rows.values())),
         "tools": table(["Command", "Seconds"], tools),
         "training": training(json.loads(TRAINING.read_text())),
+        **{
+            name: table(rows[0], rows[1:])
+            for name, rows in json.loads(INTERFACES.read_text()).items()
+        },
     }
 
 

@@ -6,11 +6,7 @@ DATA holds camvid/. Both sides load their own batches, in the training process.
 import argparse
 import itertools
 import json
-import re
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +17,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks import peers, publish
+from benchmarks.interfaces import command
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.timing import measure
@@ -35,16 +32,11 @@ from pidnet_deploy.training.team import Team
 
 RECIPE = resolve_recipe("camvid-segnet")
 VOID = 11
-COMMAND = """
-import sys, pidnet_deploy.cli.train
-pidnet_deploy.cli.train.main(sys.argv[1:])
-print(open("/proc/self/status").read())
-"""
 
 
 def ours(camvid: Path, mixed: bool) -> tuple[str, Callable[[], object]]:
     recipe, team = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Team("cpu")
-    task = Segmentation(recipe, VARIANTS["s"], camvid, False)
+    task = Segmentation(recipe, VARIANTS["s"], camvid, "cpu", False)
     learner, steps = Learner(task.build(), task, recipe, team), 10**5
     batches = enumerate(Batches(task, recipe, team).between(0, steps))
 
@@ -114,27 +106,11 @@ def one_epoch(camvid: Path, copies: int) -> dict[str, float]:
                 (camvid / name).iterdir(), range(copies if "train" in name else 1)
             ):
                 Path(work, name, f"{file.stem}_{copy}{file.suffix}").symlink_to(file.resolve())
-        line = [
-            sys.executable,
-            "-c",
-            COMMAND,
-            "--data",
-            work,
-            "--epochs",
-            "1",
-            "--device",
-            "cpu",
-            "-o",
-            f"{work}/run",
-        ]
-        start = time.perf_counter()
-        output = subprocess.run(line, capture_output=True, text=True, check=True).stdout
-        seconds, peak = time.perf_counter() - start, int(re.search(r"VmHWM:\s*(\d+)", output)[1])
-        return {
-            "images": len([*Path(work, "train").iterdir()]),
-            "seconds": seconds,
-            "mib": peak / 1024,
-        }
+        run = command(
+            "train", "--data", work, "--epochs", 1, "--device", "cpu", "-o", f"{work}/run"
+        )
+        images = len([*Path(work, "train").iterdir()])
+        return {"images": images, "seconds": run.seconds, "mib": run.mib}
 
 
 def main() -> None:
