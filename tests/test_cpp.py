@@ -42,9 +42,12 @@ def cuda_headers():
 
 
 @pytest.fixture(autouse=True)
-def _sanitizer_settings(monkeypatch):
+def _sanitizer_settings(monkeypatch, _empty_folder):
     monkeypatch.setenv("TBB_ENABLE_SANITIZERS", "1")
     monkeypatch.setenv("ASAN_OPTIONS", "protect_shadow_gap=0")  # which CUDA needs
+    # OpenVINO's thread pool does not always free its own state before the process ends.
+    Path("leaks").write_text("leak:libtbb\nleak:libhwloc\n")
+    monkeypatch.setenv("LSAN_OPTIONS", "suppressions=leaks:print_suppressions=0")
 
 
 @pytest.fixture(scope="module")

@@ -114,6 +114,13 @@ def test_nothing_fits_where_every_engine_is_wrong(monkeypatch, capsys):
     assert (results()["passed"], results()["chosen"]) == (False, None)
     assert_sound_page("deploy/report.html", "FAIL", "outside the budget")
 
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(candidates, "export_onnx", interrupted)
+    assert command("deploy", "--weights", "random", "--size", "64x96") == 130
+    assert not Path("deploy/report.html").exists()
+
 
 def test_the_benchs_report_keeps_names_as_text(small_onnx):
     names = ["<img src=x onerror=alert(1)>", "</table>&amp", "w" * 200, *map(str, range(16))]
@@ -134,7 +141,23 @@ def test_mistakes_are_refused_before_the_work(capsys):
     assert "limit" in refused(capsys, "deploy", "--size", "20000x64")
     save(street_scene((40, 60)), "d/a.png").with_name("b.png").write_bytes(b"cut")
     assert "b.png" in refused(capsys, "deploy", "--data", "d")
+    (
+        save(street_scene((40, 60)), "v/images/a.png"),
+        save(np.full((40, 60), 255, np.uint8), "v/masks/a.png"),
+    )
+    assert "void" in refused(capsys, "deploy", "--data", "v", "--max-miou-drop", "1")
     assert "not a folder" in refused(capsys, "deploy", "-o", "d/a.png")
+
+
+def test_a_scored_image_is_known_under_another_name():
+    for n, name in enumerate(["train/a", "train/b", "val/c", "val/d"]):
+        save(street_scene((20, 30), n % 3), f"d/{name}.png")
+    roles = assign_roles("d", None, None)
+    assert {s.image.name for s in roles.calibration.samples + roles.choice.samples} == {"b.png"}
+    assert (
+        "uses them too"
+        in assign_roles("d", None, Path("d/val").resolve()).describe()["Calibration"]
+    )
 
 
 @given(st.integers(1, 700))

@@ -103,8 +103,7 @@ def test_no_output_is_another_or_an_input(parts):
     sources = [
         Source("video" if n.endswith("4") else "image", n, Path(Path(n).name)) for n in names
     ]
-    pairs = zip(sources, Outputs(".").stems(sources), strict=True)
-    files = [str(file) for pair in pairs for file in Outputs.files(*pair)]
+    files = [str(f) for t in Outputs(".").targets(sources) for f in (t.mask, t.overlay)]
     assert len({file.casefold() for file in files}) == len(files)
     assert not {*files} & {*names}
 
@@ -120,6 +119,29 @@ def test_writing_beside_the_inputs_loses_nothing_and_repeats(small_onnx):
         assert len(listing("in")) == 7
         assert listing("labels") == ["b.jpg.png", "b.png", "legend-2.svg", "legend.svg"]
     assert [file.read_bytes() for file in kept] == before
+
+
+def test_a_later_run_replaces_only_the_results_of_the_same_input(small_onnx):
+    for day in "xy":
+        (
+            save(SCENE, f"{day}/a.jpg"),
+            record(f"{day}/b.mp4", 2),
+            save(SCENE, f"{day}/{'n' * 250}.jpg"),
+        )
+    mine = [save(SCENE, name) for name in ("out/b.masks/000000.png", "out/a.overlay.jpg")]
+    before = [file.read_bytes() for file in mine]
+    for day in "xyxy":
+        assert predict(small_onnx, day, "-o", "out", "--overlay") == 0
+    assert [file.read_bytes() for file in mine] == before
+    assert len(listing("out")) == 2 + 1 + 2 * (2 + 3 + 2)
+    assert predict(small_onnx, "out", "-o", "again") == 0
+    assert listing("again") == ["a.overlay.png", "b.masks/000000.png", "legend.svg"]
+
+
+def test_joined_recordings_keep_their_length(small_onnx):
+    Path("twice.ts").write_bytes(2 * Path(record("once.ts", 10)).read_bytes())
+    assert predict(small_onnx, "twice.ts", "--overlay") == 0
+    assert [round(25 * time) for time, _ in play("predictions/twice.overlay.mp4")] == [*range(20)]
 
 
 def test_unreadable_inputs_are_named_and_the_others_finished(small_onnx, capsys):
@@ -186,7 +208,7 @@ def test_a_cut_off_video_is_reported_and_its_frames_kept(small_onnx, capsys, nam
 
 
 @pytest.mark.skipif(not VTEST.exists(), reason="needs Debian's opencv-doc")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_a_real_video_that_is_interrupted(packaged_onnx, stop):
     program = Path(sys.executable).with_name("pidnet-predict")
     with subprocess.Popen([program, "--engine", packaged_onnx, VTEST, "--overlay"]) as process:

@@ -4,6 +4,7 @@ import configparser
 import csv
 import json
 import runpy
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ SCENES = np.stack([street_scene((120, 160), seed) for seed in range(3)])
 
 def export(*arguments):
     with open("classes.txt", "w", encoding="utf-8", newline="") as file:
+        file.write("name,r,g,b\n")
         csv.writer(file).writerows([name, n, 0, 0] for n, name in enumerate(NAMES))
     assert command("export", "--size", "120x160", "--classes", "classes.txt", *arguments) == 0
 
@@ -93,7 +95,11 @@ def test_a_triton_repository_and_its_client(monkeypatch, capsys):
 
     assert command("build_engine", folder / "1" / "model.onnx", "--max-shape", "4x120x160") == 0
     assert (folder / "1" / "model.plan").exists()
-    assert command("export", "--size", "64x64", "--triton", "models") == 0
+    edited = (folder / "config.pbtxt").read_text() + "instance_group { count: 2 }\n"
+    (folder / "config.pbtxt").write_text(edited)
+    export("--triton", "models", "--batch-size", "4", "--fp16")
+    assert (folder / "config.pbtxt").read_text() == edited
+    assert "config.pbtxt" in refused(capsys, "export", "--size", "64x64", "--triton", "models")
     assert [file.name for file in (folder / "1").iterdir()] == ["model.onnx"]
 
 
@@ -130,12 +136,14 @@ def test_deepstreams_form_under_nvinfers_rules(flags, capsys):
     assert "DeepStream" in refused(capsys, "bench", "--engine", model)
 
 
-def test_what_a_server_cannot_take_is_refused(capsys):
+def test_what_a_server_cannot_take_is_refused(capsys, small_onnx):
     assert "fixed size" in refused(capsys, "export", "--deepstream", "ds", "--size", "dynamic")
     assert "probabilities" in refused(capsys, "export", "--deepstream", "ds", "--output", "mask")
     assert "batch size" in refused(capsys, "export", "--triton", "models", "--batch-size", "0")
     Path("labels.txt").write_text("the user's own\n")
     assert "not a folder" in refused(capsys, "export", "--triton", "labels.txt")
+    assert "overwrite" in refused(capsys, "export", "--deepstream", ".", "--size", "64x64")
+    Path("labels.txt").unlink(), shutil.copy(small_onnx, "pidnet_s.onnx")
     assert "overwrite" in refused(capsys, "export", "--deepstream", ".", "--size", "64x64")
 
 

@@ -26,7 +26,7 @@ void copy_rows(const std::uint8_t* from, std::size_t stride, std::uint8_t* to, s
 }  // namespace
 
 GpuEngine::GpuEngine(Card model, int device)
-    : gpu_(device),
+    : gpu_(device), device_(device),
       host_image_(gpu_, Buffer::pinned), host_mask_(gpu_, Buffer::pinned), flag_(gpu_, Buffer::pinned),
       image_(gpu_, Buffer::device), winners_(gpu_, Buffer::device), mask_(gpu_, Buffer::device) {
   card = std::move(model);
@@ -70,10 +70,11 @@ void GpuEngine::segment(const Image& image, std::uint8_t* mask) {
 void GpuEngine::segment_on_device(const Image& image, std::uint8_t* mask, void* stream) {
   const auto current = gpu_.current();
   for (const void* pointer : {static_cast<const void*>(image.data), static_cast<const void*>(mask)}) {
-    int type;
-    if (CU_FUNCTION(cuPointerGetAttribute, "cuPointerGetAttribute")(
-            &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address(pointer)))
-      throw Error("predict_on_device takes GPU memory for the image and the mask; use predict()");
+    int owner = -1;  // stays so for ordinary host memory
+    CU_QUIETLY(cuPointerGetAttribute, &owner, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address(pointer));
+    if (owner != device_)
+      throw Error("predict_on_device takes GPU memory on device " + std::to_string(device_) +
+                  " for the image and the mask; set Options::device, or use predict()");
   }
   const Lane& lane = lane_for(image);
   wait_for([&] {

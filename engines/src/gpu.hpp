@@ -52,6 +52,7 @@ class GpuEngine : public Engine {
   template <typename... Arguments>
   void launch(const char* kernel, Size size, Arguments... arguments);
 
+  int device_;
   cuda::Owned<CUmodule> module_;
   cuda::Owned<CUstream> stream_;
   cuda::Owned<CUevent> event_;

@@ -17,6 +17,8 @@ class OpenVinoEngine : public HostEngine {
     if (!whole->has_rt_info("framework", "pidnet_card"))
       throw Error(path + " has no card; export it from its checkpoint with pidnet-export");
     card = parse_card(whole->get_rt_info<std::string>("framework", "pidnet_card"), path);
+    if (whole->input().get_element_type() != ov::element::u8)
+      throw Error(path + " is in DeepStream's form; export without --deepstream for this");
     const auto logits = whole->output("logits").get_node()->input_value(0);
     const auto model = std::make_shared<ov::Model>(ov::OutputVector{logits}, whole->get_parameters());
 

@@ -42,6 +42,16 @@ std::unique_ptr<Engine> open(const std::string& path, const Options& options) {
 #endif
 }
 
+// Running out of memory or of threads is an `Error` too.
+template <typename Action>
+void guarded(Action action) try {
+  action();
+} catch (const std::bad_alloc&) {
+  throw Error("out of memory; use a smaller size");
+} catch (const std::system_error& error) {
+  throw Error(std::string(error.what()) + "; try fewer threads");
+}
+
 Image checked(Image image) {
   check_size({image.height, image.width}, "the image");
   if (!image.data) throw Error("the image's data is a null pointer");
@@ -69,7 +79,7 @@ Segmenter::Segmenter(const std::filesystem::path& model, const Options& options)
     : state_(std::make_unique<State>()) {
   if (options.threads < 0 || options.threads > max_threads)
     throw Error("threads must be from 0 to 1024, not " + std::to_string(options.threads));
-  state_->engine = open(model.string(), options);
+  guarded([&] { state_->engine = open(model.string(), options); });
   if (!options.precision.empty() && options.precision != precision())
     throw Error(backend() + " would run " + model.string() + " as " + precision() + ", not " +
                 options.precision + "; leave the precision empty, or open another file");
@@ -87,19 +97,19 @@ Segmenter::State& Segmenter::state() const {
 Mask Segmenter::predict(const Image& image) {
   checked(image);  // before its size is allocated
   Mask mask{image.height, image.width, {}};
-  mask.ids.resize(Size{image.height, image.width}.pixels());
+  guarded([&] { mask.ids.resize(Size{image.height, image.width}.pixels()); });
   predict(image, mask.ids.data());
   return mask;
 }
 
 void Segmenter::predict(const Image& image, std::uint8_t* mask) {
   const std::lock_guard lock(state().turn);
-  state().engine->segment(checked(image), checked(mask));
+  guarded([&] { state().engine->segment(checked(image), checked(mask)); });
 }
 
 void Segmenter::predict_on_device(const Image& image, std::uint8_t* mask, void* stream) {
   const std::lock_guard lock(state().turn);
-  state().engine->segment_on_device(checked(image), checked(mask), stream);
+  guarded([&] { state().engine->segment_on_device(checked(image), checked(mask), stream); });
 }
 
 const std::vector<std::string>& Segmenter::classes() const { return state().engine->card.classes; }

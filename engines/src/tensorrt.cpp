@@ -39,11 +39,10 @@ class TensorRtEngine : public GpuEngine {
     engine_ = owned(runtime_->deserializeCudaEngine(data.data(), data.size()));
     if (!engine_)
       throw Logger::failure("TensorRT " + std::to_string(getInferLibVersion()) + " cannot run " + path,
-                            "It was built by " + card.plan->origin + "; run pidnet-build-engine here");
-    const auto logits = engine_->getTensorShape("logits"), image = engine_->getTensorShape("image");
-    const Size size = card.size.value_or(Size{-1, -1});
-    if (logits.nbDims != 4 || std::size_t(logits.d[1]) != card.classes.size() ||
-        !(size == Size{int(image.d[1]), int(image.d[2])}))
+                            "It was built by " + card.plan->origin + 
+                                "; run pidnet-build-engine here, with the TensorRT release that this library uses");
+    const auto logits = engine_->getTensorShape("logits");
+    if (logits.nbDims != 4 || std::size_t(logits.d[1]) != card.classes.size())
       throw Error("the card of " + path + " does not describe it; run pidnet-build-engine again");
   }
 

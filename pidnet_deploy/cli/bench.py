@@ -34,6 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="S",
         help="score with these sizes averaged",
     )
+    add(
+        "--baseline-size",
+        type=shell.dimensions("HEIGHTxWIDTH", 2),
+        metavar="HxW",
+        help="run PyTorch at this size (default: the engine's)",
+    )
     add("--flip", action="store_true", help="score with the mirror image averaged in")
     add("--submission", metavar="DIR", help="write masks for Cityscapes' test server")
     add("--seconds", type=float, default=2.0, help="of timing for each side (default: 2)")
@@ -78,6 +84,7 @@ def _bench(arguments: Namespace) -> int:
             flip=arguments.flip,
             submission=arguments.submission,
             seconds=arguments.seconds,
+            baseline_size=arguments.baseline_size,
             gallery=gallery,
             progress=True,
             **shell.engine_options(arguments),

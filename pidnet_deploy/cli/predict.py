@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pidnet_deploy.cli import shell
 from pidnet_deploy.errors import PidnetError, require
 from pidnet_deploy.prediction.job import Job
-from pidnet_deploy.prediction.outputs import Outputs
+from pidnet_deploy.prediction.outputs import Outputs, is_output
 from pidnet_deploy.prediction.sources import find_sources
 from pidnet_deploy.segmenter import Segmenter
 
@@ -44,7 +44,7 @@ def _predict(arguments: Namespace) -> int:
         print(f"pidnet-predict: error: {error}", file=sys.stderr)
 
     outputs = Outputs(arguments.folder)
-    if not (sources := find_sources(arguments.sources, outputs.made, fail)):
+    if not (sources := find_sources(arguments.sources, is_output, fail)):
         return 2
     if any(source.kind != "image" for source in sources):
         require("av", "video")

@@ -2,11 +2,13 @@
 
 import io
 import logging
+import math
 import os
 import re
 import shlex
 import signal
 import sys
+import time
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,8 @@ from typing import Any, NoReturn, get_args
 from pidnet_deploy.card import PACKAGED, Precision
 from pidnet_deploy.engines.select import BACKENDS
 from pidnet_deploy.errors import CheckError, PidnetError
+
+_SECONDS_TO_TIDY_UP = 2
 
 
 class Parser(ArgumentParser):
@@ -31,9 +35,9 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints on any console
     warnings.filterwarnings("ignore", module="PIL")  # what matters of it comes as our own error
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as for Ctrl-C
     try:
-        code = command(arguments)
+        with _interruptible():
+            code = command(arguments)
         sys.stdout.flush()
         return code
     except PidnetError as error:
@@ -48,8 +52,27 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Tidy up after a request to end, or a closed terminal, as after Ctrl-C."""
+    latest = -math.inf
+
+    def interrupt(*unused: object) -> None:
+        nonlocal latest
+        if time.monotonic() - latest > _SECONDS_TO_TIDY_UP:  # signals often come in pairs
+            latest = time.monotonic()
+            raise KeyboardInterrupt
+
+    numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    before = {number: signal.signal(number, interrupt) for number in wanted}
+    try:
+        yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -57,10 +57,10 @@ class Workshop:
             )
             problem = self._attempt([int8], (self._card, self._images), export)
         for device in devices:
-            for backend, precision in offers(device != "cpu"):
+            for backend, precision, lacking in offers(device != "cpu"):
                 found = Candidate(backend=backend, device=device, precision=precision, size=size)
-                if precision == "int8" and problem:
-                    yield replace(found, note=problem)
+                if note := lacking or (problem if precision == "int8" else ""):
+                    yield replace(found, note=note)
                 else:
                     yield replace(found, file=str(int8 if precision == "int8" else fp32))
         if plans:
@@ -126,7 +126,7 @@ class Workshop:
         try:
             self._make(paths, key, make)
         except PidnetError as error:
-            if isinstance(error.__cause__, OSError):  # a full disk or an unreadable image
+            if getattr(error.__cause__, "errno", None):  # a full disk or an unreadable image
                 raise
             return printable(f"{'it failed its check: ' * isinstance(error, CheckError)}{error}")
         return ""
@@ -138,5 +138,5 @@ def _why_no_plan(precision: Precision, gpu: str | None) -> str:
     except PidnetError as error:
         return str(error)
     if precision == "int8" and not (gpu and "tensorrt" in names):
-        return "an INT8 plan is built by TensorRT, on the target GPU"
+        return "an INT8 plan is built on the target GPU, with the [tensorrt] extra"
     return ""

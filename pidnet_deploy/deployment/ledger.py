@@ -19,7 +19,8 @@ _RUNTIMES = ("tensorrt", "onnxruntime", "openvino", "torch", "triton", "numba", 
 class Ledger:
     """Every key includes our own code, the runtimes' releases and the hardware."""
 
-    def __init__(self, folder: Path, hardware: str, fresh: bool) -> None:
+    def __init__(self, folder: Path, hardware: str, fresh: bool, proofs: Sequence[Path]) -> None:
+        self._proofs = proofs
         self._folder, self._fresh = folder / ".reuse", fresh
         installed = (f"{d.name} {d.version}".lower() for d in metadata.distributions())
         releases = sorted({text for text in installed if text.startswith(_RUNTIMES)})
@@ -47,6 +48,9 @@ class Ledger:
             if not self._fresh and cache.load(entry) == (found := contents()).encode():
                 self.reused += 1
                 return found
+        for proof in self._proofs:  # a report must never vouch for files that it did not measure
+            with suppress(OSError):
+                proof.unlink()
         make()
         cache.save(entry, (found := contents()).encode())
         return found

@@ -58,5 +58,6 @@ class Outcome(Struct, kw_only=True):
     card: Card  # of the weights
     baseline: Candidate
     candidates: list[Candidate]
-    final: Report | None  # with nothing inside the budget, that of the nearest
+    final: Report  # with nothing inside the budget, that of the nearest
+    notes: list[str]
     reused: int  # files and measurements

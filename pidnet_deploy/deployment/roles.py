@@ -1,7 +1,10 @@
 """Which images calibrate, which choose the engine, and which give its final score."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
 from pidnet_deploy.data.layouts import (
     Dataset,
@@ -28,7 +31,6 @@ class Roles:
 
     def describe(self) -> dict[str, str]:
         """Say which images had which role."""
-        scored = {*self.score.samples} if self.score else set()
 
         def text(data: Dataset | None, otherwise: str) -> str:
             if data is None:
@@ -36,15 +38,26 @@ class Roles:
             ends = dict.fromkeys(
                 sample.image.name for sample in (data.samples[0], data.samples[-1])
             )
-            shared = data is not self.score and not scored.isdisjoint(data.samples)
-            warning = "; the final score uses them too" * shared
+            warning = ""
+            if (
+                self.score
+                and data is not self.score
+                and len(_without(data.samples, self.score)) < len(data.samples)
+            ):
+                warning = "; the final score uses them too"
+            elif (
+                data is self.score
+                and data.labelled
+                and not (data.split or "").startswith(("val", "test"))
+            ):
+                warning = "; both sides' mIoU is flattered if the weights were trained on them"
             return printable(f"{data.describe()} ({' to '.join(ends)}){warning}")
 
         drawn = "drawn street scenes, as there is no --data"
         return {
             "Calibration": text(self.calibration, "none"),
             "Choice": text(self.choice, drawn),
-            "Final score": text(self.score, drawn),
+            "Final score": text(self.score, "the same drawn scenes"),
         }
 
 
@@ -98,8 +111,21 @@ def _other_split(score: Dataset) -> Dataset | None:
 
 
 def _without(samples: Sequence[Sample], others: Dataset) -> list[Sample]:
-    taken = {sample.image.resolve() for sample in others.samples}
-    return [sample for sample in samples if sample.image.resolve() not in taken]
+    """Leave out the images that are among the others, under any name."""
+    by_size = defaultdict(list)
+    for sample in others.samples:
+        by_size[_bytes(sample.image)].append(sample.image)
+
+    def among(image: Path) -> bool:
+        alike = by_size.get(size := _bytes(image), ())
+        return any(image == other or (size and digest(image) == digest(other)) for other in alike)
+
+    digest = cache(lambda image: sha256(read_bytes(image)))
+    return [sample for sample in samples if not among(sample.image)]
+
+
+def _bytes(file: Path) -> int:
+    return file.stat().st_size if file.is_file() else 0
 
 
 def _part(data: Dataset, samples: Sequence[Sample]) -> Dataset:

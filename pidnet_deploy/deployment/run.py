@@ -2,13 +2,14 @@
 
 import logging
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Size
+from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Size, format_size
 from pidnet_deploy.classes import ClassList
 from pidnet_deploy.deployment.candidates import Workshop
 from pidnet_deploy.deployment.ledger import Ledger
@@ -68,7 +69,7 @@ def deploy(
     if printable(str(out)) != str(out):
         raise PidnetError("the output folder's name is not UTF-8; choose another")
     page, results = (output_path(out / name, None, weights, classes) for name in (REPORT, RESULTS))
-    roles, devices = assign_roles(data, split, calib), _devices(device)
+    roles, (devices, notes) = assign_roles(data, split, calib), _devices(device)
     labelled = bool(roles.score and roles.score.labelled)
     if max_miou_drop is not None and not labelled:
         raise PidnetError("--max-miou-drop cannot be checked: pass --data with a labelled set")
@@ -79,23 +80,25 @@ def deploy(
     )
     model = {"variant": variant, "classes": classes, "progress": progress}
     card = load_model(weights, variant, classes=classes, progress=progress).card
-    for images in (roles.choice, roles.score):  # a fault in the data stops nothing half-way
-        for _ in Parity(images, card, (1, 1)) if images else ():
-            pass
-    sizes = sizes or [_usual_size(card, roles)]
+    usual_size = _survey(roles, card)
+    sizes = sizes or [card.size or usual_size]
 
-    ledger = Ledger(out, this_machine(devices[0]).hardware(), fresh)
+    ledger = Ledger(out, this_machine(devices[0]).hardware(), fresh, (page, results))
     workshop = Workshop(weights, card, roles.calibration, out, ledger, model)
     plans = device is None or devices != ["cpu"]
     candidates = [c for size in sizes for c in workshop.candidates(size, devices, plans)]
     contest = _Contest(weights, card, roles, ledger, workshop.hashes, threads, seconds, progress)
     baseline = contest.measure(candidates, sizes, devices[0])
     chosen, final, worst = contest.choose(candidates, baseline, budget)
+    check: dict[str, object] = {"data": data or calib, "split": split}
+    check |= {"max-miou-drop": f"{budget.max_miou_drop:g}"} if labelled else {}
+    check["min-agreement"] = f"{budget.min_agreement:g}"
+    check["baseline-size"] = format_size(baseline.size) if sizes[1:] else None
+    options = "".join(
+        f" --{name} {shlex.quote(str(value))}" for name, value in check.items() if value
+    )
     for candidate in candidates:
-        if candidate.status == "not measured":
-            candidate.note += "".join(
-                f" --{k} {shlex.quote(str(v))}" for k, v in (("data", data), ("split", split)) if v
-            )
+        candidate.note += printable(options) * (candidate.status == "not measured")
     outcome = Outcome(
         passed=chosen is not None,
         chosen=chosen,
@@ -106,6 +109,7 @@ def deploy(
         baseline=baseline,
         candidates=candidates,
         final=final,
+        notes=notes + [note for note in final.notes if "--data" not in note],
         reused=ledger.reused,
     )
     write_bytes(results, msgspec.json.format(msgspec.json.encode(outcome)) + b"\n")
@@ -166,22 +170,28 @@ class _Contest:
 
     def choose(
         self, candidates: list[Candidate], baseline: Candidate, budget: Gate
-    ) -> tuple[Candidate | None, Report | None, list[Difference]]:
+    ) -> tuple[Candidate | None, Report, list[Difference]]:
         """Take the fastest inside the budget. The final images can only reject it."""
         measured = [(c, c.figures) for c in candidates if c.figures]
         for candidate, figures in measured:
             candidate.note = _failures(budget, figures)
             candidate.status = "outside" if candidate.note else "inside"
         for candidate, _ in measured:
-            if candidate.status == "inside":
+            if candidate.status != "inside":
+                continue
+            try:
                 report, worst = self._prove(candidate, baseline, budget)
-                if report.passed:
-                    candidate.status = "chosen"
-                    return candidate, report, worst
-                candidate.status = "outside"
-                candidate.note = f"on the final images, {'; '.join(report.failures)}"
-        if not measured:
-            return None, None, []
+            except PidnetError as error:  # such as a GPU with no room for PyTorch too
+                candidate.status, candidate.figures = "skipped", None
+                candidate.note = printable(str(error))
+                continue
+            if report.passed:
+                candidate.status = "chosen"
+                return candidate, report, worst
+            candidate.status = "outside"
+            candidate.note = f"on the final images, {'; '.join(report.failures)}"
+        if not (measured := [pair for pair in measured if pair[0].figures]):
+            raise PidnetError(f"no engine can run here: {candidates[0].note}")
         nearest = min(measured, key=lambda pair: (pair[1].miou_drop or 0, -pair[1].agreement))[0]
         return None, *self._prove(nearest, baseline, budget)
 
@@ -228,24 +238,32 @@ def _failures(budget: Gate, found: Figures | Report) -> str:
     return "; ".join(budget.failures(found.agreement, drop))
 
 
-def _devices(device: str | int | None) -> list[str]:
-    """List the devices to measure on, a GPU first."""
+def _devices(device: str | int | None) -> tuple[list[str], list[str]]:
+    """List the devices to measure on, a GPU first, and why one that is there cannot be used."""
     if (index := 0 if device is None else parse_device(device)) is None:
-        return ["cpu"]
+        return ["cpu"], []
     try:
         open_gpu(index)
-    except NoGpuError:
+    except PidnetError as error:
         if device is not None:
             raise
-        return ["cpu"]
-    return [f"cuda:{index}"] + ["cpu"] * (device is None)
+        return ["cpu"], [] if isinstance(error, NoGpuError) else [f"the GPU was not used: {error}"]
+    return [f"cuda:{index}"] + ["cpu"] * (device is None), []
 
 
-def _usual_size(card: Card, roles: Roles) -> Size:
-    if card.size or not roles.choice:
-        return card.size or DEFAULT_SIZE
-    height, width, _ = to_pixels(roles.choice.samples[0].image).shape
-    return height, width
+def _survey(roles: Roles, card: Card) -> Size:
+    """Read every image, so that a fault stops nothing half-way. Return their commonest size."""
+    sizes = Counter[Size]()
+    for sample in roles.calibration.samples if roles.calibration else ():
+        to_pixels(sample.image)
+    for data in filter(None, (roles.choice, roles.score)):
+        void = data.labelled
+        for case in Parity(data, card, DEFAULT_SIZE):
+            sizes[case.image.shape[0], case.image.shape[1]] += 1
+            void = void and case.labels is not None and case.labels.max() < 0
+        if void:
+            raise PidnetError(f"every pixel is void in the masks of {data.describe()}")
+    return max(sizes, key=lambda size: (sizes[size], size[0] * size[1]), default=DEFAULT_SIZE)
 
 
 def _code(chosen: Candidate, threads: int | None) -> str:

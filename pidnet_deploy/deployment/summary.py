@@ -13,7 +13,7 @@ from pidnet_deploy.evaluation.table import number, verdict
 _HEAD = ("Engine", "p50, ms", "mIoU", "Agreement", "")
 _STATUS = {"inside": "inside the budget", "outside": "outside the budget"}
 _CHOICE = (
-    "Each engine is scored and timed alone on the images of the choice, against PyTorch FP32 at the"
+    "Each engine is scored and timed alone on the images for choosing, against PyTorch FP32 at the"
     " size that scores best. The fastest inside the budget is then measured beside PyTorch on the"
     " final images. If it misses the budget there, it is marked so and the next is taken."
 )
@@ -24,11 +24,15 @@ def format_outcome(outcome: Outcome) -> str:
     rows = [_HEAD, *map(_row, _measured(outcome))]
     width = max(len(row[0]) for row in rows)
     lines = [f"{role + ':':<13}{text}" for role, text in _setting(outcome).items()]
-    lines += ["", "On the images of the choice:"]
+    lines += ["", "Measured on the images for choosing:"]
     lines += [f"{a:<{width}}{b:>10}{c:>8}{d:>11}  {e}".rstrip() for a, b, c, d, e in rows]
     lines += [f"{title}: {note}" for title, note in _others(outcome)]
-    lines += ["", *filter(None, [outcome.card.notice()])]
-    if outcome.final and outcome.passed:
+    lines += [
+        "",
+        *(f"Note: {note}." for note in outcome.notes),
+        *filter(None, [outcome.card.notice()]),
+    ]
+    if outcome.passed:
         lines.append(f"PASS, on the final images: {verdict(outcome.final)}")
     else:
         lines.append(f"FAIL: nothing fits the budget ({_budget(outcome)}).")
@@ -38,18 +42,20 @@ def format_outcome(outcome: Outcome) -> str:
 def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
     """Return report.html."""
     chosen, final, measured = outcome.chosen, outcome.final, _measured(outcome)
-    if chosen and final:
-        headline = f"Deploy {Path(final.engine).name}"
+    if chosen:
+        headline = (
+            f"Run {Path(final.engine).name} on {chosen.backend}, as {chosen.precision.upper()}"
+        )
         text = (
             f"It is the fastest engine inside the budget ({_budget(outcome)}). On the final images:"
         )
         opening = [tag("p", text), page.tiles(final), tag("pre", outcome.code)]
     else:
         headline = "Nothing fits the budget"
-        nearest = (
-            f" The sections after the first are on the nearest, {final.engine}." if final else ""
-        )
+        nearest = f" The sections after the first are on the nearest, {final.engine}."
         opening = [tag("p", f"The budget is: {_budget(outcome)}.{nearest}")]
+
+    opening += [tag("p", f"Note: {note}.", class_="aside") for note in outcome.notes]
 
     points, rows = [], []
     for index, candidate in enumerate(measured, 1):
@@ -67,7 +73,10 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
         outcome.baseline.figures.miou,
         outcome.budget,
         tag(
-            "p", f"Measured on the images of the choice: {outcome.data['Choice']}.", class_="aside"
+            "p",
+            "Green is chosen, blue is inside the budget, red is outside it and grey is PyTorch."
+            f" Measured on {outcome.data['Choice']}.",
+            class_="aside",
         ),
         table(_HEAD, rows, "engines"),
         tag(
@@ -79,7 +88,7 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
         ),
     )
     method = page.facts({**_setting(outcome), "Choosing": _CHOICE})
-    rest = page.details(final, worst, method) if final else [page.section("Method", method)]
+    rest = page.details(final, worst, method)
     return page.document(outcome.card, outcome.passed, headline, opening, [trade_off, rest])
 
 
@@ -104,8 +113,7 @@ def _row(candidate: Candidate) -> tuple[str, str, str, str, str]:
     figures = candidate.figures
     assert figures is not None
     status = _STATUS.get(candidate.status, candidate.status)
-    if candidate.note.startswith("on the final"):
-        status = f"{status} {candidate.note}"
+    status += f": {candidate.note}" * bool(candidate.note)
     cells = number(figures.latency_ms.p50), number(figures.miou), f"{figures.agreement:.3%}"
     return candidate.describe(), *cells, status
 

@@ -98,10 +98,15 @@ def open_engine(
     return engine
 
 
-def offers(on_gpu: bool) -> list[tuple[str, Precision]]:
-    """List the installed backends that run ONNX files, with each precision that they have here."""
-    routes = [r for r in ROUTES if r.on_gpu == on_gpu and "ONNX file" in r.kinds and _usable(r)]
-    return [(r.backend, p) for r in routes for p in r.precisions if _computes_in(r, p)]
+def offers(on_gpu: bool) -> list[tuple[str, Precision, str]]:
+    """List each backend and precision that could run an ONNX file here, and what it lacks."""
+    return [
+        (route.backend, precision, "" if _usable(route) else install_hint(route.extra))
+        for route in ROUTES
+        if route.on_gpu == on_gpu and "ONNX file" in route.kinds
+        for precision in route.precisions
+        if _computes_in(route, precision)
+    ]
 
 
 def _open(route: Route, artefact: Artefact, request: Request) -> Engine:

@@ -24,10 +24,14 @@ from pidnet_deploy.evaluation.speed import time_sides, time_stream
 from pidnet_deploy.evaluation.submission import Submission
 from pidnet_deploy.files import PathLike, output_path, printable, replacing
 from pidnet_deploy.images import Mask, Pixels
+from pidnet_deploy.limits import checked_size
 from pidnet_deploy.metrics import GATES, Confusion, Gate
 from pidnet_deploy.models.named import find_original
 from pidnet_deploy.progress import bar
 from pidnet_deploy.segmenter import Segmenter
+
+_POOR_MIOU = 20
+_DISTURBED = 4  # times the best call
 
 
 def bench(
@@ -74,7 +78,7 @@ def bench(
     with ExitStack() as stack:
         ours = stack.enter_context(Segmenter(engine, progress=progress, **options))
         card = ours.card
-        size = baseline_size or ours.size
+        size = checked_size(baseline_size) if baseline_size else ours.size
         scene_size = size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
         parity = Parity(dataset, card, scene_size)
         writing = Submission(Path(submission), card, dataset) if submission else None
@@ -130,6 +134,15 @@ def bench(
     notes += [
         f"memory was not measured: {s.memory.failure}" for s in sides.values() if s.memory.failure
     ]
+    if other.miou is not None and other.miou < _POOR_MIOU and not card.weights.random:
+        notes.append(
+            f"PyTorch itself scores only {other.miou:.1f} mIoU; check that the weights and their"
+            " classes suit the data"
+        )
+    if any(s.latency_ms.p90 > _DISTURBED * s.latency_ms.best for s in sides.values()):
+        notes.append(
+            "the timings vary severalfold, as on a busy machine; measure again when it is idle"
+        )
     if averaged:
         how = f"scales {', '.join(f'{scale:g}' for scale in scales)}{', mirrored too' * flip}"
         notes.append(f"accuracy is averaged over {how}; latency is that of one plain call")

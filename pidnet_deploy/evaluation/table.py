@@ -68,7 +68,9 @@ def verdict(report: Report) -> str:
     """Say how the engine did, or why it failed."""
     parts = [f"{report.agreement:.3%} of pixels agree"]
     if report.miou_drop is not None:
-        parts.append(f"mIoU changes by {round(-report.miou_drop, 3) + 0:+.3f}")
+        parts.append(
+            f"mIoU changes by {round(-report.miou_drop, 3) + 0:+.3f}, to {number(report.miou)}"
+        )
     if report.speed_up is not None:
         parts.append(
             f"{report.precision.upper()} runs {report.speed_up:.2f}x as fast as {report.peer()}"

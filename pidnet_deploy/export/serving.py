@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
+from google.protobuf.message import DecodeError
 from google.protobuf.text_encoding import CEscape
 
 from pidnet_deploy.card import Card
@@ -15,11 +16,19 @@ from pidnet_deploy.export import Exported
 from pidnet_deploy.export.builder import Builder
 from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, interface, sort
 from pidnet_deploy.export.outputs import add_outputs
-from pidnet_deploy.files import PathLike, output_folder, output_path, write_bytes
+from pidnet_deploy.files import (
+    PathLike,
+    output_folder,
+    output_path,
+    read_bytes,
+    sha256,
+    write_bytes,
+)
 from pidnet_deploy.limits import check_size
 
 # `export_onnx`, with its weights and options given, and its path and these keywords still open.
 Export = Callable[..., Exported]
+_TEXTS = "pidnet_serving"
 _QUEUE_MICROSECONDS = 1000
 
 
@@ -97,20 +106,37 @@ def _graph(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
 
 
 def _write(model: onnx.ModelProto, path: Path, texts: dict[Path, str], engines: str) -> None:
-    """Write the folder. A server would go on using engines that were built from an older model."""
-    data = model.SerializeToString()
+    """Write the folder. The model records the texts beside it, so that a user's edits are known."""
     output_path(path, "ONNX file")
-    for file, text in texts.items():
-        output_path(file, None)
-        if not path.exists() and file.exists() and file.read_bytes() != text.encode():
-            raise PidnetError(f"writing would overwrite {file}; choose an empty folder")
-    with suppress(FileNotFoundError):
-        if path.read_bytes() != data:
-            for stale in path.parent.glob(engines):
-                stale.unlink()
+    before = _recorded(path)
+    wanted = {file: sha256(text.encode()) for file, text in texts.items()}
+    for file in filter(Path.exists, wanted):
+        if sha256(read_bytes(file)) not in (wanted[file], before.get(file.name)):
+            if before.get(file.name) != wanted[file]:
+                raise PidnetError(
+                    f"writing would overwrite your own {file}; move it, or choose another folder"
+                )
+            del texts[file]  # it has been edited, and still suits the model
+    model.metadata_props.add(key=_TEXTS, value=json.dumps({f.name: v for f, v in wanted.items()}))
+    data = model.SerializeToString()
+    if before and read_bytes(path) != data:  # a server would go on using the old model's engines
+        for stale in path.parent.glob(engines):
+            stale.unlink()
     write_bytes(path, data)
     for file, text in texts.items():
         write_bytes(file, text.encode())
+
+
+def _recorded(path: Path) -> dict[str, str]:
+    if not path.exists():
+        return {}
+    with suppress(DecodeError):
+        for entry in onnx.load_model_from_string(read_bytes(path)).metadata_props:
+            if entry.key == _TEXTS:
+                return json.loads(entry.value)
+    raise PidnetError(
+        f"writing would overwrite {path}, which is not a server's model; choose another folder"
+    )
 
 
 def _labels(card: Card) -> str:

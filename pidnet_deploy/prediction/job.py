@@ -9,7 +9,7 @@ from pathlib import Path
 from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.images import Pixels, to_pixels
 from pidnet_deploy.kernels.workers import usable_cores
-from pidnet_deploy.prediction.outputs import Outputs
+from pidnet_deploy.prediction.outputs import Outputs, Target
 from pidnet_deploy.prediction.overlap import Behind, Feed, ahead
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.prediction.video import Frame, Unreadable, VideoReader, VideoWriter
@@ -43,25 +43,27 @@ class Job:
 
     def run(self, sources: Sequence[Source]) -> None:
         """Write every input's files. The counts hold even if this is interrupted."""
-        named = [*zip(sources, self._outputs.stems(sources), strict=True)]
+        targets = self._outputs.targets(sources)
         try:
-            self._images([pair for pair in named if pair[0].kind == "image"])
-            for source, stem in named:
-                if source.kind != "image":
+            self._images([target for target in targets if target.source.kind == "image"])
+            for target in targets:
+                if target.source.kind != "image":
                     try:
-                        self._video(source, stem)
+                        self._video(target)
                     except Unreadable as error:
                         self._fail(error)
         finally:
             self.seconds = time.perf_counter() - self._first if self._first else 0
 
-    def _images(self, named: list[tuple[Source, Path]]) -> None:
-        under_way: deque[tuple[Source, Path]] = deque()
-        reads = ahead(lambda pair: to_pixels(pair[0].place), named, self._threads)
-        meter = bar("Segmenting", self._progress and bool(named), total=len(named), unit="image")
+    def _images(self, targets: list[Target]) -> None:
+        under_way: deque[Target] = deque()
+        reads = ahead(lambda target: to_pixels(target.source.place), targets, self._threads)
+        meter = bar(
+            "Segmenting", self._progress and bool(targets), total=len(targets), unit="image"
+        )
 
         def readable() -> Iterator[Pixels]:
-            for pair, read in reads:
+            for target, read in reads:
                 meter.update()
                 try:
                     image = read.result()
@@ -69,7 +71,7 @@ class Job:
                     meter.clear()
                     self._fail(error)
                     continue
-                under_way.append(pair)
+                under_way.append(target)
                 yield image
 
         def results() -> Iterator[Result]:
@@ -82,22 +84,24 @@ class Job:
                     raise
                 except PidnetError as error:  # such as a size outside a plan's range
                     while under_way:
-                        self._fail(PidnetError(f"{under_way.popleft()[0]}: {error}"))
+                        self._fail(PidnetError(f"{under_way.popleft().source}: {error}"))
 
         with meter, closing(reads), closing(Behind(self._threads)) as writers:
             for result in results():
-                mask, overlay = self._name(*under_way.popleft())
+                self._begin(target := under_way.popleft())
                 if self._masks:
-                    writers.add(self._outputs.write_mask, result, mask)
+                    writers.add(target.write_mask, result)
                 if self._overlay:
-                    writers.add(self._outputs.write_overlay, result, overlay)
+                    writers.add(target.write_overlay, result)
                 self.images += 1
 
-    def _video(self, source: Source, stem: Path) -> None:
+    def _video(self, target: Target) -> None:
+        source = target.source
         reader = VideoReader(source, self._threads)
-        folder, overlay = self._outputs.files(source, stem)
         with ExitStack() as stack:
-            video = stack.enter_context(closing(VideoWriter(overlay, reader.rate, self._threads)))
+            video = stack.enter_context(
+                closing(VideoWriter(target.overlay, reader.rate, self._threads, target.mark))
+            )
             encoder, writers = (stack.enter_context(closing(Behind(n))) for n in (1, self._threads))
             feed = stack.enter_context(closing(Feed(reader.frames(), source.live)))
             name = source.relative.name[:32]
@@ -109,11 +113,11 @@ class Job:
 
             for done, (frame, result) in enumerate(self._segmented(feed, source)):
                 if not done:
-                    self._name(source, stem)
+                    self._begin(target)
                     if self._masks:
-                        self._outputs.drop_frames(folder)
+                        target.drop_frames()
                 if self._masks:
-                    writers.add(self._outputs.write_mask, result, folder / f"{frame.number:06}.png")
+                    writers.add(target.write_mask, result, frame.number)
                 if self._overlay:
                     encoder.add(encode, frame, result)
                 self.frames, self.dropped = self.frames + 1, before + feed.dropped
@@ -140,12 +144,8 @@ class Job:
         except PidnetError as error:
             raise Unreadable(f"{source}: {error}") from error
 
-    def _name(self, source: Source, stem: Path) -> tuple[Path, Path]:
-        """Return the files of an input whose first mask is ready."""
+    def _begin(self, target: Target) -> None:
+        """Note an input whose first mask is ready."""
         self._first = self._first or time.perf_counter()
-        files = self._outputs.files(source, stem)
         if len(self.written) < 8:
-            self.written += [
-                f for f, wanted in zip(files, (self._masks, self._overlay), strict=True) if wanted
-            ]
-        return files
+            self.written += [target.mask] * self._masks + [target.overlay] * self._overlay

@@ -18,6 +18,7 @@ VIDEO_SUFFIXES = {
     f".{suffix}"
     for suffix in "3gp avi flv gif h264 h265 m2ts m4v mkv mov mp4 mpeg mpg mts ts webm wmv".split()
 }
+_STILL = SUFFIXES | {".avif", ".heic", ".heif"}  # those three are refused by name, not skipped
 _STREAM = re.compile(r"(rtsps?|rtmps?|rtp|srt|tcp|udp)://", re.IGNORECASE)
 
 
@@ -68,9 +69,11 @@ def find_sources(
 
 
 def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
-    path, wanted = Path(argument), SUFFIXES | VIDEO_SUFFIXES
+    path, wanted = Path(argument), _STILL | VIDEO_SUFFIXES
     if _STREAM.match(argument):
         return [Source("stream", argument, Path("stream"))]
+    if re.match("https?://", argument, re.IGNORECASE):
+        raise PidnetError("HTTP is not read; download the file, or pass the camera's rtsp address")
     if camera := re.fullmatch(r"(?:/dev/video)?([0-9]{1,3})", argument):
         if not (os.path.isfile(argument) or os.path.isdir(argument)):
             return [Source("camera", f"/dev/video{camera[1]}", Path(f"camera{camera[1]}"))]
@@ -81,8 +84,10 @@ def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
     elif os.path.exists(argument):
         return [_file(path, Path(path.name))]
     elif glob.has_magic(argument):  # type: ignore[attr-defined, unused-ignore]
-        matches = map(Path, sorted(glob.glob(argument, recursive=True)))
+        matches = [*map(Path, sorted(glob.glob(argument, recursive=True)))]
         files = [(f, Path(f.name)) for f in matches if f.suffix.lower() in wanted and f.is_file()]
+        for folder in filter(Path.is_dir, matches):  # as if the shell had expanded it
+            files += [(file, file.relative_to(folder)) for file in files_in(folder, wanted)]
     else:
         raise PidnetError(f"{argument or 'an empty name'} does not exist")
     if sources := [_file(file, relative) for file, relative in files if not skip(file)]:
@@ -92,5 +97,5 @@ def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
 
 def _file(path: Path, relative: Path) -> Source:
     suffix = path.suffix.lower()
-    image = suffix in SUFFIXES or (suffix not in VIDEO_SUFFIXES and kind_of(path) == "image")
+    image = suffix in _STILL or (suffix not in VIDEO_SUFFIXES and kind_of(path) == "image")
     return Source("image" if image else "video", str(path), relative)

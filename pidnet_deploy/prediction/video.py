@@ -1,7 +1,7 @@
 """Decoding videos and cameras, and encoding overlay video, with PyAV."""
 
 from collections.abc import Generator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,7 +51,9 @@ class VideoReader:
                 metadata_errors="replace",
             )
         except self._av.FFmpegError as error:
-            raise Unreadable(f"cannot read the {source.kind} {source}: {error.strerror}") from error
+            raise Unreadable(
+                f"cannot read the {source.kind} {source}: {self._why(error)}"
+            ) from error
         self._stream = stream = self._container.streams.best("video")
         try:
             if stream is None or stream.codec_context is None or stream.name == "ansi":
@@ -63,20 +65,21 @@ class VideoReader:
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         stream.thread_count = threads
         stream.thread_type = "SLICE" if source.live else "AUTO"  # threads by frame add delay
-        self.rate = Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+        self.rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
         self.count: int | None = None if source.live else stream.frames or None
+        self._damaged, self._reached = 0, 0.0  # packets; seconds into any of the file's streams
 
     def frames(self) -> Generator[Frame, None, None]:
         """Yield every frame, and then close the source. This runs on one thread."""
         converter = self._av.video.reformatter.VideoReformatter()
-        first, number, seconds = None, 0, 0.0
+        source, before, number, seconds = self._source, 0.0, 0, 0.0
         aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         with self._container:
             try:
                 for frame in self._decoded():
-                    time = number / self.rate if frame.time is None else frame.time
-                    first = time if first is None else first
-                    seconds = max(float(time - first), seconds + 0.001) if number else 0.0
+                    # Times can be missing, or start again where recordings were joined.
+                    gap, before = (frame.time or 0) - before, frame.time or 0
+                    seconds += (gap if gap > 2 / _TICKS else float(1 / self.rate)) * bool(number)
                     turns = round(frame.rotation / 90)  # as phones record
                     pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
                     pixels = np.ascontiguousarray(np.rot90(pixels, turns))
@@ -84,39 +87,51 @@ class VideoReader:
                     number += 1
             except self._av.FFmpegError as error:
                 raise Unreadable(
-                    f"{self._source} failed after {number} frames: {error.strerror}"
+                    f"{source} failed after {number} frames: {self._why(error)}"
                 ) from error
             if not number:
-                raise Unreadable(f"{self._source} has no frames")
-            if seconds + max(1.0, 3 / float(self.rate)) < (declared := self._declared_seconds()):
-                raise Unreadable(f"{self._source} is cut off at {seconds:.1f} s of {declared:.1f}")
+                raise Unreadable(f"{source} has no frames")
+            if self._reached + max(1.0, 3 / float(self.rate)) < (
+                declared := self._declared_seconds()
+            ):
+                raise Unreadable(f"{source} is cut off at {self._reached:.1f} s of {declared:.1f}")
+            if self._damaged and not source.live:  # a stream may be joined between key frames
+                raise Unreadable(
+                    f"{source} is damaged: {self._damaged} of its frames were left out"
+                )
 
     def _decoded(self) -> Generator[Any, None, None]:
-        for packet in self._container.demux(self._stream):
-            # A stream may be joined between key frames, or lose packets.
-            with suppress(*[self._av.InvalidDataError] * self._source.live):
-                yield from packet.decode()
+        for packet in self._container.demux():
+            if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = float((start + (packet.duration or 0)) * packet.time_base)
+                self._reached = max(self._reached, end)
+            if packet.stream is self._stream:
+                try:
+                    yield from packet.decode()
+                except self._av.InvalidDataError:
+                    self._damaged += 1
 
     def _declared_seconds(self) -> float:
-        stream = self._stream
-        if self._source.live:
-            return 0
-        if "avi" in self._container.format.name:  # whose duration FFmpeg shrinks to fit the file
-            return float(stream.frames * stream.time_base)
-        if stream.duration is None and len(self._container.streams) == 1:
-            return float((self._container.duration or 0) / self._av.time_base)
-        return float((stream.duration or 0) * stream.time_base)
+        """Return the length in the file's header. For other formats FFmpeg only estimates one."""
+        kind = "" if self._source.live else self._container.format.name.partition(",")[0]
+        if kind == "avi":
+            return float(self._stream.frames * self._stream.time_base)
+        return (self._container.duration or 0) / self._av.time_base * (kind in ("mov", "matroska"))
+
+    def _why(self, error: Any) -> str:
+        stalled = isinstance(error, self._av.ExitError)
+        return f"it sent nothing for {_TIMEOUT_SECONDS} seconds" if stalled else error.strerror
 
 
 class VideoWriter:
     """H.264 in MP4, at the source's own times. `close` keeps the frames so far, and they play."""
 
-    def __init__(self, path: Path, rate: Fraction, threads: int = 1) -> None:
+    def __init__(self, path: Path, rate: Fraction, threads: int = 1, comment: str = "") -> None:
         self._av, self._path, self._rate = require("av", "video"), path, rate
         self._stack = ExitStack()
         self._stream: Any = None
         self._converter = self._av.video.reformatter.VideoReformatter()
-        self._threads, self._failed = threads, False
+        self._threads, self._comment, self._failed = threads, comment, False
 
     def add(self, frame: Frame, picture: Pixels) -> None:
         """Encode a picture in a frame's place."""
@@ -147,6 +162,7 @@ class VideoWriter:
     def _open(self, picture: Pixels, aspect: Fraction) -> Any:
         file = self._stack.enter_context(replacing(self._path))
         container = self._stack.enter_context(self._av.open(file, "w", "mp4"))
+        container.metadata["comment"] = self._comment
         stream = container.add_stream("libx264", self._rate, _ENCODING)
         stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], "yuv420p"
         codec = stream.codec_context

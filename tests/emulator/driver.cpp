@@ -115,7 +115,7 @@ const std::map<std::string, void*> functions{
     IN_CONTEXT(cuMemHostAlloc, (char** out, size_t size, unsigned), return allocate(out, size, false)),
     IN_CONTEXT(cuMemFree, (char* address), return release(address)),
     IN_CONTEXT(cuMemFreeHost, (char* address), return release(address)),
-    IN_CONTEXT(cuPointerGetAttribute, (int* out, int, char* at), *out = 0; if (!within(at, 1, true)) return INVALID),
+    IN_CONTEXT(cuPointerGetAttribute, (int* out, int, char* at), if (!within(at, 1, true)) return INVALID; *out = 0),
     IN_CONTEXT(cuMemsetD8Async, (char* to, unsigned char value, size_t size, Stream* s), push(s, [=] { memset(to, value, size); })),
     IN_CONTEXT(cuMemcpyHtoDAsync, (char* to, char* from, size_t size, Stream* s), return copy(to, from, size, s, true)),
     IN_CONTEXT(cuMemcpyDtoHAsync, (char* to, char* from, size_t size, Stream* s), return copy(to, from, size, s, false)),

@@ -8,6 +8,7 @@
 int main(int count, char** arguments) try {
   if (count != 4) throw std::runtime_error("usage: segment MODEL IMAGE.ppm MASK.pgm");
   std::ifstream file(arguments[2], std::ios::binary);
+  if (!file) throw std::runtime_error("cannot open the image");
   std::string magic;
   int width = 0, height = 0, most = 0;
   (file >> magic >> width >> height >> most).ignore();
