@@ -44,7 +44,7 @@ class NativeEngine(HostEngine):
 
     backend = "native"
     pads_batches = False
-    depth = 3  # one frame for each half of the threads, and the next
+    depth = 4  # for each half of the threads, one frame and the next
 
     def __init__(self, artefact: Artefact, request: Request) -> None:
         model, card = artefact.network
