@@ -19,7 +19,7 @@ PYTHON310 = os.environ.get("PIDNET_TEST_PYTHON310")
 
 
 def run(*line, code=0):
-    done = subprocess.run([*map(str, line)], capture_output=True, text=True, check=False)
+    done = subprocess.run([*map(str, line)], capture_output=True, encoding="utf-8", check=False)
     assert done.returncode == code, done.stdout + done.stderr
     return done.stdout + done.stderr
 

@@ -267,8 +267,8 @@ def test_each_recipe_and_layout(recipe, layout, first, count):
 
 
 def test_every_packaged_recipe_is_valid():
-    assert len(NAMES) == 8
-    assert {resolve_recipe(name).optimizer for name in NAMES} == {"sgd"}
+    optimisers = [resolve_recipe(name).optimizer for name in NAMES]
+    assert sorted(optimisers) == ["muon"] * 2 + ["sgd"] * 6
 
 
 def test_a_classifier_starts_a_segmentation_run(caplog):
