@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -35,4 +36,5 @@ def test_the_gpu_pipeline_on_an_emulated_driver(emulated_driver):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC by its Linux name")
 def test_the_shipped_ptx_is_current():
-    assert ptx.PTX.read_bytes() == ptx.compile_ptx(), "run `make ptx`"
+    with ThreadPoolExecutor(1) as pool:  # NVRTC leaves its thread in the C locale
+        assert ptx.PTX.read_bytes() == pool.submit(ptx.compile_ptx).result(), "run `make ptx`"
