@@ -24,7 +24,7 @@ from pidnet_deploy.scene import street_scene
 from pidnet_deploy.training.recipe import resolve_recipe
 from tests.support import python, refused, save
 
-# The limit on processor time is what holds a refusal to a second, however busy the machine is.
+# The limit on processor time leaves a refusal one to two seconds, however busy the machine is.
 CAPPED = """
 import importlib, resource
 main = importlib.import_module(f"pidnet_deploy.cli.{sys.argv[1]}").main

@@ -21,7 +21,7 @@ from pidnet_deploy.evaluation.bench import check_numbers
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.files import PathLike, output_folder, output_path, printable, write_bytes
-from pidnet_deploy.images import to_pixels
+from pidnet_deploy.images import opened, to_pixels
 from pidnet_deploy.limits import check_threads, checked_size
 from pidnet_deploy.metrics import GATES, Gate
 from pidnet_deploy.models import load_model
@@ -71,6 +71,7 @@ def deploy(
         (usual.min_agreement * (max_miou_drop is None)) if min_agreement is None else min_agreement,
         usual.max_miou_drop if max_miou_drop is None else max_miou_drop,
     )
+    _check_headers(roles)
     model = {"variant": variant, "classes": classes, "progress": progress}
     card = load_model(weights, variant, classes=classes, progress=progress).card
     usual_size = _survey(roles, card)
@@ -121,6 +122,14 @@ def _devices(device: str | int | None) -> tuple[list[str], list[str]]:
             raise
         return ["cpu"], [] if isinstance(error, NoGpuError) else [f"the GPU was not used: {error}"]
     return [f"cuda:{index}"] + ["cpu"] * (device is None), []
+
+
+def _check_headers(roles: Roles) -> None:
+    """Refuse an oversized image at once, without waiting for torch."""
+    for data in filter(None, (roles.calibration, roles.choice, roles.score)):
+        for sample in data.samples:
+            with opened(sample.image):
+                pass
 
 
 def _survey(roles: Roles, card: Card) -> Size:
