@@ -19,14 +19,15 @@ import numpy as np
 import torch
 
 from benchmarks import peers, publish
+from benchmarks.idle import measure
 from pidnet_deploy import PidnetError, export_onnx, load_model
+from pidnet_deploy.accuracy.cases import Case, Cases
+from pidnet_deploy.accuracy.comparison import Comparator, Prediction
 from pidnet_deploy.card import Size, format_size
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.errors import require
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.parity import Case, Parity
-from pidnet_deploy.evaluation.timing import measure
 from pidnet_deploy.files import write_bytes
 from pidnet_deploy.images import to_pixels
 from pidnet_deploy.kernels import reference
@@ -119,24 +120,26 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
     card = load_model(weights, variant).card
     labelled = open_dataset(data / "camvid") if (variant, size) == ("s", CAMVID_SIZE) else None
     cases = [
-        Case(resized(f, size), f, None) for f in spread(data / "camvid" / "val", CHECKED_IMAGES)
+        Case(resized(f, size), f, None, False)
+        for f in spread(data / "camvid" / "val", CHECKED_IMAGES)
     ]
-    cases = list(Parity(labelled, card, size)) if labelled else cases
+    cases = list(Cases(labelled, card, size)) if labelled else cases
     frame = cases[0].image if labelled else resized(data / "frames" / "street_1024x2048.jpg", size)
     frame = frame.copy()  # writable, so that no runtime copies it to be safe
     expected = [opened["PyTorch, stock", "fp32"][1](case.image) for case in cases]
 
     entries = {}
     for key, (contender, segment) in opened.items():
-        parity = Parity(labelled, card, size)
+        comparator = Comparator(card.classes, size)
         for case, mask in zip(cases, expected, strict=True):
-            parity.add(case, segment(case.image), mask)
+            comparator.add(Prediction(segment(case.image)), Prediction(mask), case.labels)
+        comparison = comparator.result()
         entries[key] = {
             "name": contender.name,
             "precision": contender.precision,
             "backend": segment.segmenter.backend if contender.opener == "Ours" else None,
-            "agreement": parity.agreement,
-            "miou": parity.engine.miou(),
+            "agreement": comparison.agreement,
+            "miou": comparison.miou,
         }
     latencies = measure({key: partial(pair[1], frame) for key, pair in opened.items()}, 1.5, 10)
     for key, (contender, segment) in opened.items():

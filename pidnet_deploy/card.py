@@ -1,10 +1,12 @@
 """The card by which every checkpoint, ONNX file and plan describes itself."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.limits import check_class_count, check_size
@@ -30,7 +32,13 @@ class Weights(Struct, frozen=True):
 
     name: str  # a file name, or a weights name such as "cityscapes"
     sha256: str
-    path: str | None = None  # None for named weights; the home folder is written as ~
+    # None for named weights, and otherwise the file's name again. Cards from before release 0.3
+    # have the whole path, with the home folder written as ~.
+    path: str | None = None
+
+    def without_folders(self) -> "Weights":
+        """Return the form that is written to files, which users may pass on."""
+        return replace(self, path=self.path and self.name)
 
     @property
     def random(self) -> bool:
@@ -85,7 +93,7 @@ class Plan(Struct, frozen=True):
     module: TensorRt
     version: str
     target: str
-    onnx: str  # the source file, relative to the plan
+    onnx: str  # the source file's name
     minimum: Shape
     usual: Shape
     maximum: Shape
@@ -98,6 +106,7 @@ class Card(Struct, frozen=True, kw_only=True):
     variant: str
     classes: tuple[str, ...]
     palette: tuple[Colour, ...]
+    classes_assumed: bool | None = None  # the weights named none; None where that was not recorded
     mean: tuple[float, float, float] = MEAN
     std: tuple[Positive, Positive, Positive] = STD
     size: Size | None = None  # None is dynamic; in a checkpoint, the size it was trained for
@@ -120,7 +129,12 @@ class Card(Struct, frozen=True, kw_only=True):
 
     def to_json(self) -> str:
         """Return the text that is stored."""
-        return msgspec.json.encode(self).decode()
+        return msgspec.json.encode(self.without_folders()).decode()
+
+    def without_folders(self) -> "Card":
+        """Return the card with its files known only by their names and hashes."""
+        plan = self.plan and replace(self.plan, onnx=PurePath(self.plan.onnx).name)
+        return replace(self, weights=self.weights.without_folders(), plan=plan)
 
     def notice(self) -> str | None:
         """Return what a user must know before shipping these weights."""

@@ -78,7 +78,26 @@ BUILT_IN = {
     "pascal-context-60": PASCAL_CONTEXT,
 }
 
+BACKGROUND = "background"
 _SPELLINGS = {"pavement": "sidewalk", "signsymbol": "sign", "columnpole": "pole"}
+
+
+def binary(name: str = "foreground", colour: Colour | None = None) -> Classes:
+    """Return the two classes of a task that has one thing to find."""
+    if canonical(name) == BACKGROUND:
+        raise PidnetError("the only class is the background; name the class that is to be found")
+    if colour == (0, 0, 0):
+        colour = None
+    return {BACKGROUND: (0, 0, 0), "foreground" if name == "0" else name: colour or _colour(0)}
+
+
+def as_binary(card: Card) -> Card:
+    """Give a card of one class its background. Releases before 0.3 wrote such cards."""
+    if len(card.classes) > 1:
+        return card
+    name = "0" if canonical(card.classes[0]) == BACKGROUND else card.classes[0]
+    classes = binary(name, card.palette[0])
+    return replace(card, classes=tuple(classes), palette=tuple(classes.values()))
 
 
 def default_classes(count: int) -> Classes:
@@ -103,7 +122,9 @@ def canonical(name: str) -> str:
 
 
 def with_colours(names: Sequence[str], colours: Sequence[Colour | None], source: object) -> Classes:
-    """Pair names with colours, and fill in the colours that are None."""
+    """Pair names with colours, and fill in those that are None. One name is a binary task."""
+    if len(names) == 1:
+        return binary(names[0], colours[0])
     keys = [canonical(name) for name in names]
     for index, key in enumerate(keys):
         if key in keys[:index]:
@@ -140,4 +161,23 @@ def rename_classes(card: Card, source: ClassList | None) -> Card:
     if source is None:
         return card
     classes = read_classes(source, len(card.classes))
-    return replace(card, classes=tuple(classes), palette=tuple(classes.values()))
+    _check_order(card, [*classes], "`classes`" if isinstance(source, list | tuple) else source)
+    palette = tuple(classes.values())
+    return replace(card, classes=tuple(classes), palette=palette, classes_assumed=False)
+
+
+def _check_order(card: Card, names: Sequence[str], source: object) -> None:
+    """Refuse a list that gives one of the weights' own names to another of their classes."""
+    own = {canonical(name): index for index, name in enumerate(card.classes)}
+    assumed = card.classes_assumed
+    if assumed is None:  # only Cityscapes' names were ever assumed
+        assumed = card.classes == tuple(CITYSCAPES) and {*map(canonical, names)} != {*own}
+    if assumed or are_numbers(card.classes):
+        return
+    for index, name in enumerate(names):
+        if (place := own.get(canonical(name), index)) != index:
+            raise PidnetError(
+                f"{source} has {name!r} as class {index}, but the weights name their own classes,"
+                f" and {name!r} is their class {place}. Leave --classes out, or keep their order:"
+                f" {', '.join(card.classes)}"
+            )

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,16 @@ ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
+# Pillow raises the last three on damaged EXIF data.
+_DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    LookupError,
+    TypeError,
+    struct.error,
+)
 
 
 @contextmanager
@@ -35,7 +46,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise PidnetError(f"{path} is not an image ({', '.join(_FORMATS)})") from error
     except Image.DecompressionBombError as error:
         raise PidnetError(f"{path} is past the limit of {MAX_PIXELS:,} pixels") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except _DECODING_ERRORS as error:
         reason = getattr(error, "strerror", None) or summary(error)
         raise PidnetError(f"cannot read the image {path}: {reason}") from error
 
@@ -50,7 +61,7 @@ def to_pixels(image: ImageLike) -> Pixels:
         check_size(image.height, image.width, "the image")
         try:
             return _from_pillow(ImageOps.exif_transpose(image), "the image")
-        except (OSError, ValueError) as error:
+        except _DECODING_ERRORS as error:
             raise PidnetError(f"cannot read the image: {summary(error)}") from error
     if isinstance(image, np.ndarray):
         return _from_array(image)

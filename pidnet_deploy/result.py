@@ -9,6 +9,16 @@ from pidnet_deploy.card import Card
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.images import Mask, Pixels
 
+_ROW_STEP = 16
+
+
+def sample_rows(image: Pixels) -> Pixels:
+    """Copy enough of an image to notice later that its array holds another frame.
+
+    Copying all of a large frame would take as long as a fast engine does.
+    """
+    return image[(min(len(image), _ROW_STEP) - 1) // 2 :: _ROW_STEP].copy()
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
@@ -18,6 +28,7 @@ class Result:
     image: Pixels = field(repr=False)  # `predict` keeps the caller's array here, not a copy
     card: Card = field(repr=False)
     bgr: bool = False
+    sampled_rows: Pixels | None = field(default=None, repr=False)  # of that array, as it was
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -32,6 +43,12 @@ class Result:
         """Return the image with the colours laid over it, in the image's channel order."""
         if not (isinstance(alpha, float | int | np.number) and 0 <= alpha <= 1):
             raise PidnetError(f"alpha must be from 0 to 1, not {alpha}")
+        rows = self.sampled_rows
+        if rows is not None and not np.array_equal(rows, sample_rows(self.image)):
+            raise PidnetError(
+                "the array that was passed to predict() has changed, so the overlay would show"
+                " another frame; call overlay() before changing it, or pass predict() a copy"
+            )
         from pidnet_deploy.kernels.blend import blend
 
         return blend(self.image, self.mask, self._palette(), float(alpha))

@@ -18,7 +18,7 @@ from pidnet_deploy.images import ImageLike, Mask, Pixels
 from pidnet_deploy.kernels.reference import NOT_FINITE, Logits
 from pidnet_deploy.limits import MAX_BATCH, MAX_PIXELS, checked_size
 from pidnet_deploy.models.named import locate
-from pidnet_deploy.result import Result
+from pidnet_deploy.result import Result, sample_rows
 
 
 class Segmenter:
@@ -53,6 +53,7 @@ class Segmenter:
         engine = open_engine(artefact, backend, device, precision, threads, size, progress)
         self._open: Engine | None = engine
         self.kind, self.path = artefact.kind, artefact.path
+        self.sha256 = artefact.source.weights.sha256  # of that file
         self.card: Card = rename_classes(engine.card, classes)
         self.backend: str = engine.backend
         self.device: str = engine.device
@@ -69,7 +70,8 @@ class Segmenter:
         """Segment a path, a PIL image or a uint8 array. `bgr` is for OpenCV's arrays."""
         engine = self._engine
         pixels = self._accept(image, bgr)
-        return Result(engine.segment([pixels], bgr, laps)[0], pixels, self.card, bgr)
+        rows = sample_rows(pixels) if isinstance(pixels, np.ndarray) else None
+        return Result(engine.segment([pixels], bgr, laps)[0], pixels, self.card, bgr, rows)
 
     def predict_batch(self, images: Iterable[ImageLike], *, bgr: bool = False) -> list[Result]:
         """Segment several images, in as few calls of the network as the engine allows."""

@@ -10,6 +10,9 @@ from hypothesis import settings
 from pidnet_deploy import PidnetError, build_engine, export_onnx
 from pidnet_deploy.engines.driver import count_gpus
 from pidnet_deploy.errors import NO_TELEMETRY
+from pidnet_deploy.evaluation import bench, load, speed
+from pidnet_deploy.evaluation.footprint import Footprint
+from pidnet_deploy.evaluation.timing import Latency
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -46,6 +49,22 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _idle_machine(monkeypatch):
+    """Tests run side by side, which would mark every timing as busy."""
+    monkeypatch.setattr(load, "LoadMeter", type("Idle", (), {"busy": lambda _: False}))
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Leave out the bench's timing and its new processes, for tests of its verdict."""
+    latency = Latency.of([1.0])
+    monkeypatch.setattr(speed, "measure", lambda calls, _: dict.fromkeys(calls, latency))
+    monkeypatch.setattr(speed, "footprint", lambda *_: Footprint(None, None, None))
+    monkeypatch.setattr(speed, "_phases", lambda *_: {})
+    monkeypatch.setattr(bench, "time_stream", lambda *_: (1.0, False))
 
 
 _DATA = os.environ.get("PIDNET_TEST_DATA")

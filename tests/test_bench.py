@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from pidnet_deploy import Segmenter, export_onnx, load_model, save_model
+from pidnet_deploy.accuracy.cases import Cases
+from pidnet_deploy.accuracy.confusion import Confusion
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import power_mode
-from pidnet_deploy.evaluation.parity import Parity
-from pidnet_deploy.metrics import GATES
 from pidnet_deploy.scene import street_scene
 from tests.support import CPU_BACKENDS, command, damage, python, refused, save
 
@@ -27,11 +27,14 @@ def bench(*arguments):
 def test_each_backend_scores_what_the_authors_code_does(shared, camvid_onnx, backend):
     expected = json.loads((shared / "reference" / "camvid_s.json").read_text())
     with Segmenter(camvid_onnx, backend=backend, device="cpu") as segmenter:
-        parity = Parity(open_dataset(shared / "camvid"), segmenter.card, (1, 1))
-        for case in parity:
-            parity.engine.add(case.labels, segmenter.predict(case.image).mask)
-    assert parity.engine.miou() == pytest.approx(expected["miou"], abs=0.02)
-    iou = dict(zip(parity.names, parity.engine.iou(), strict=True))
+        cases, scores = (
+            Cases(open_dataset(shared / "camvid"), segmenter.card, (1, 1)),
+            Confusion(11),
+        )
+        for case in cases:
+            scores.add(case.labels, segmenter.predict(case.image).mask)
+    assert scores.miou() == pytest.approx(expected["miou"], abs=0.02)
+    iou = dict(zip(cases.names, scores.iou(), strict=True))
     assert iou == pytest.approx(expected["iou"], abs=0.02)
 
 
@@ -145,14 +148,17 @@ def test_bad_input_keeps_earlier_results(small_onnx, capsys, arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("precision", "agreement", "drop"),
-    [("fp32", 0.9999, 0.02), ("fp16", 0.995, 0.2), ("bf16", 0.995, 0.2), ("int8", 0.98, 0.5)],
+    "mistake", [["--data", "nowhere"], ["--max-miou-drop", "half"], ["--what"]]
 )
-def test_gates(precision, agreement, drop):
-    failures = GATES[precision].failures
-    assert not failures(agreement, drop)
-    assert not failures(1, -5)
-    assert len(failures(agreement - 1e-6, None)) == len(failures(1, drop + 1e-6)) == 1
+def test_a_run_that_fails_leaves_no_earlier_verdict(small_onnx, untimed, mistake):
+    arguments = ["--engine", small_onnx, "--json", "r.json", "--report", "--device", "cpu"]
+    assert command("bench", *arguments) == 0
+    earlier = {f"{file}.previous": file.read_bytes() for file in Path().iterdir()}
+    assert json.loads(earlier["r.json.previous"])["schema_version"] == 1
+    assert command("bench", *mistake, *arguments) == 2
+    assert {file.name: file.read_bytes() for file in Path().iterdir()} == earlier
+    assert command("bench", *arguments) == 0
+    assert {file.name for file in Path().iterdir()} == {"r.json", "report.html"}
 
 
 def test_a_jetsons_power_mode_is_read(tmp_path, monkeypatch):

@@ -136,12 +136,6 @@ def test_random_weights_repeat_and_leave_the_callers_generator_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_card_does_not_name_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    Path("w.pt").write_bytes(b"anything")
-    assert named.locate("w.pt").weights.path == "~/w.pt"
-
-
 @given(data=st.data())
 def test_a_damaged_container_loads_or_gets_our_error(layouts, data):
     whole = bytearray((layouts / "mmseg.pth").read_bytes())

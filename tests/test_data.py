@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pidnet_deploy import PidnetError
+from pidnet_deploy.accuracy.confusion import Confusion
 from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, CITYSCAPES, default_classes, read_classes
 from pidnet_deploy.data.labels import VOID, LabelReader, discover_classes
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.metrics import Confusion
 from tests.support import save
 
 IMAGE = np.zeros((2, 2, 3), np.uint8)
@@ -167,7 +167,6 @@ def test_miou_leaves_out_void_pixels_and_absent_classes(pixels):
     confusion.add(truth.astype(np.int16), guess.astype(np.uint8))
     kept = [(t, g) for t, g in pixels if t != VOID]
     scores = [
-        100 * kept.count((c, c)) / sum(c in pair for pair in kept)
-        for c in {c for pair in kept for c in pair}
+        100 * kept.count((c, c)) / sum(c in pair for pair in kept) for c in {c for c, _ in kept}
     ]
     assert confusion.miou() == (pytest.approx(np.mean(scores)) if kept else None)

@@ -143,7 +143,7 @@ def test_a_mutated_card_is_read_or_gets_our_error(data):
     stored = Path(__file__).with_name("stored") / "v1.plan.json"
     with suppress(PidnetError):
         card = parse_card(mutated(stored.read_bytes(), data).decode(errors="replace"), "a")
-        assert parse_card(card.to_json(), "a") == card
+        assert parse_card(card.to_json(), "a") == card.without_folders()
 
 
 @settings(max_examples=25)

@@ -14,18 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pidnet_deploy import Segmenter, build_engine, export_onnx, load_model
+from pidnet_deploy.accuracy.cases import Cases
+from pidnet_deploy.accuracy.comparison import Comparator, Prediction
+from pidnet_deploy.accuracy.gate import GATES
 from pidnet_deploy.card import parse_card
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.engines import build, builder, trt
 from pidnet_deploy.engines.native import engine as native
-from pidnet_deploy.evaluation.parity import Parity
 from pidnet_deploy.export.graph import Links
 from pidnet_deploy.export.qdq import to_tensorrt_form
 from pidnet_deploy.export.rounding import LARGEST_STEP, round_weights
 from pidnet_deploy.export.session import open_session
 from pidnet_deploy.images import to_pixels
 from pidnet_deploy.kernels.cpu.target import Target, host
-from pidnet_deploy.metrics import GATES
 from pidnet_deploy.scene import street_scene
 from tests.support import AVX2, command, python, refused, save
 
@@ -51,15 +52,15 @@ def assert_inside_the_gate(shared, camvid_onnx):
     """Compare with FP32 on CamVid's validation images, which calibration never saw."""
     dataset = open_dataset(shared / "camvid")
     with Segmenter(camvid_onnx, device="cpu") as exact:
-        cases = list(Parity(dataset, exact.card, (1, 1)))[::2]
+        cases = list(Cases(dataset, exact.card, (1, 1)))[::2]
         masks = [exact.predict(case.image).mask for case in cases]
 
     def check(segment):
-        parity = Parity(dataset, exact.card, (1, 1))
+        comparator = Comparator(exact.classes, exact.size)
         for case, mask in zip(cases, masks, strict=True):
-            parity.add(case, segment(case.image), mask)
-        assert not GATES["int8"].failures(parity.agreement, parity.drop)
-        assert parity.agreement > 0.99  # a runtime that mistreats one layer still reaches 98%
+            comparator.add(Prediction(segment(case.image)), Prediction(mask), case.labels)
+        assert not GATES["int8"].failures(found := comparator.result())
+        assert found.agreement > 0.99  # a runtime that mistreats one layer still reaches 98%
 
     return check
 

@@ -26,6 +26,12 @@ VTEST = Path("/usr/share/doc/opencv-doc/examples/data/vtest.avi")
 SCENE = street_scene((48, 64))
 
 
+@pytest.fixture(scope="module")
+def segmenter(small_onnx):
+    with Segmenter(small_onnx) as opened:
+        yield opened
+
+
 def predict(model, *arguments):
     return command("predict", "--engine", model, *arguments)
 
@@ -98,12 +104,14 @@ def test_alike_names_keep_their_own_masks(small_onnx):
         min_size=1,
     )
 )
-def test_no_output_is_another_or_an_input(parts):
+def test_no_output_is_another_or_an_input(segmenter, parts):
     names = sorted("".join(part) for part in parts)
     sources = [
         Source("video" if n.endswith("4") else "image", n, Path(Path(n).name)) for n in names
     ]
-    files = [str(f) for t in Outputs(".").targets(sources) for f in (t.mask, t.overlay)]
+    files = [
+        str(f) for t in Outputs(Path(), segmenter).targets(sources) for f in (t.mask, t.overlay)
+    ]
     assert len({file.casefold() for file in files}) == len(files)
     assert not {*files} & {*names}
 

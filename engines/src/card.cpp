@@ -28,6 +28,14 @@ Card read(const nlohmann::json& json) {
   return card;
 }
 
+// As `as_binary` in pidnet_deploy/classes.py.
+void add_background(Card& card) {
+  if (card.classes[0] == "0" || card.classes[0] == "background") card.classes[0] = "foreground";
+  if (card.palette[0] == std::array<std::uint8_t, 3>{}) card.palette[0] = {128, 0, 0};
+  card.classes.insert(card.classes.begin(), "background");
+  card.palette.insert(card.palette.begin(), {0, 0, 0});
+}
+
 }  // namespace
 
 Card parse_card(std::string_view text, const std::string& source) {
@@ -45,6 +53,8 @@ Card parse_card(std::string_view text, const std::string& source) {
   const std::size_t count = card.classes.size();
   if (count < 1 || count > max_classes || card.palette.size() != count)
     throw Error(subject + " must have 1 to 256 classes, each with a colour; export the model again");
+  card.outputs = int(count);
+  if (count == 1) add_background(card);
   if (card.size) check_size(*card.size, "the size in " + subject);
   return card;
 }

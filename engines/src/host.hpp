@@ -18,7 +18,8 @@ class HostEngine : public Engine {
       resize(image, input_.data(), size, workers_);
       input = input_.data();
     }
-    decode_mask(run(input, size), mask, own, workers_);
+    const Logits logits = run(input, size);
+    decode_mask(logits.classes == 1 ? with_background(logits) : logits, mask, own, workers_);
   }
 
  protected:
@@ -28,7 +29,17 @@ class HostEngine : public Engine {
   Workers workers_;
 
  private:
+  // Puts a logit of 0 before a head's only one, so that their argmax is its threshold at 0.
+  Logits with_background(const Logits& one) {
+    const std::size_t width = one.size.width;
+    pairs_.assign(2 * one.size.pixels(), 0.0f);
+    for (std::size_t n = 0; n < one.size.pixels(); ++n)
+      pairs_[2 * n + 1] = one.data[n / width * one.row + n % width * one.pixel];
+    return {pairs_.data(), 2, one.size, 2 * width, 2, 1};
+  }
+
   std::vector<std::uint8_t> input_;
+  std::vector<float> pairs_;
 };
 
 }  // namespace pidnet

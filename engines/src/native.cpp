@@ -87,7 +87,7 @@ class NativeEngine : public HostEngine {
     for (const auto& [offset, size, value] : header.at("fills").get<std::vector<std::array<Word, 3>>>())
       std::memset(memory_.at(offset), int(value), size);
     const auto [offset, row, pixel] = header.at("logits").get<std::array<std::size_t, 3>>();
-    logits_ = {reinterpret_cast<float*>(memory_.at(offset)), int(card.classes.size()),
+    logits_ = {reinterpret_cast<float*>(memory_.at(offset)), card.outputs,
                card.size->of_logits(), row / sizeof(float), pixel / sizeof(float), 1};
     scheduler_ = reinterpret_cast<Scheduler>(code_.function(header.at("scheduler")));
     for (const Json& step : header.at("steps")) add(step);

@@ -66,9 +66,9 @@ class OpenVinoEngine : public HostEngine {
     } catch (const ov::Exception& error) {
       throw Error(std::string("OpenVINO failed: ") + error.what());
     }
-    if (logits_.get_size() != batch_ * card.classes.size() * small.pixels())
+    if (logits_.get_size() != batch_ * card.outputs * small.pixels())
       throw Error("the model's card does not describe its graph; export it again");
-    return {logits_.data<float>(), int(card.classes.size()), small, std::size_t(small.width), 1,
+    return {logits_.data<float>(), card.outputs, small, std::size_t(small.width), 1,
             small.pixels()};
   }
 

@@ -16,6 +16,9 @@ Card plan_card(const std::string& data, const std::string& path) {
   if (!card.plan || card.plan->sha256 != sha256(data))
     throw Error(path + " does not match its card " + beside +
                 ": the plan is cut off, damaged or from another build. Run pidnet-build-engine again");
+  if (card.outputs == 1)
+    throw Error(path + " has one class and no background, so its masks would be empty. Run "
+                       "pidnet-build-engine again");
   return card;
 }
 

@@ -1,16 +1,23 @@
 """pidnet-bench"""
 
-from argparse import Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-
-import msgspec
 
 from pidnet_deploy.cli import shell
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.engines.select import PlanNeedsGpuError
 from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.evaluation.verdict_files import (
+    check_replaceable,
+    drop_previous,
+    set_aside,
+    to_json,
+)
 from pidnet_deploy.files import output_path, write_bytes
+
+_INPUTS = ("engine", "weights", "against", "baseline", "classes", "data")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     shell.add_data_options(parser)
     add("--weights", metavar="W", help="the engine's checkpoint, if it has moved")
-    add("--max-miou-drop", type=float, metavar="X", help="in points (default: by precision)")
-    add("--min-agreement", type=float, metavar="X", help="from 0 to 1 (default: by precision)")
+    shell.add_gate_options(parser, "by precision", "by precision")
     add(
         "--scales",
         type=float,
@@ -43,30 +49,51 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--flip", action="store_true", help="score with the mirror image averaged in")
     add("--submission", metavar="DIR", help="write masks for Cityscapes' test server")
     add("--seconds", type=float, default=2.0, help="of timing for each side (default: 2)")
-    add("--json", metavar="FILE", help="also write the results as JSON")
-    add(
+    _add_result_options(parser)
+    add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
+    add("--baseline", metavar="FILE", help="compare with a saved baseline in place of PyTorch")
+    try:
+        return shell.run(parser, _bench, argv)
+    except SystemExit as stop:
+        if stop.code:  # a mistyped option must not leave an earlier verdict either
+            _set_aside_results(argv)
+        raise
+
+
+def _add_result_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="also write the results as JSON")
+    parser.add_argument(
         "--report",
         nargs="?",
         const="report.html",
         metavar="FILE",
         help="also write a page with charts and pictures (default: report.html)",
     )
-    add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
-    add("--baseline", metavar="FILE", help="compare with a saved baseline in place of PyTorch")
-    return shell.run(parser, _bench, argv)
+
+
+def _set_aside_results(argv: Sequence[str] | None) -> None:
+    parser = ArgumentParser(add_help=False, exit_on_error=False)
+    _add_result_options(parser)
+    with suppress(ArgumentError, PidnetError):
+        set_aside(map(Path, filter(None, vars(parser.parse_known_args(argv)[0]).values())))
 
 
 def _bench(arguments: Namespace) -> int:
+    results = [*map(Path, filter(None, (arguments.json, arguments.report)))]
+    set_aside(results)
     from pidnet_deploy.evaluation.bench import bench
     from pidnet_deploy.evaluation.gallery import Gallery
     from pidnet_deploy.evaluation.page import bench_page
     from pidnet_deploy.evaluation.table import format_report
 
-    engine = Path(arguments.engine)
-    inputs = (arguments.weights, arguments.baseline, arguments.classes, arguments.data, engine)
+    inputs = [getattr(arguments, name) for name in _INPUTS]
+    models = map(Path, filter(None, (arguments.engine, arguments.against)))
+    inputs += [card_path(model) for model in models if model.name]
     outputs = [*filter(None, (arguments.json, arguments.report, arguments.save_baseline))]
     for output in filter(None, (arguments.json, arguments.report)):
-        output_path(output, None, *inputs, engine.name and card_path(engine))
+        output_path(output, None, *inputs)
+    if arguments.report:
+        check_replaceable(Path(arguments.report), "pidnet-bench", "give --report another name")
     if len({Path(output).resolve() for output in outputs}) < len(outputs):
         raise PidnetError("two of --json, --report and --save-baseline name the same file")
     gallery = Gallery() if arguments.report else None
@@ -78,7 +105,10 @@ def _bench(arguments: Namespace) -> int:
             weights=arguments.weights,
             baseline=arguments.baseline,
             save_baseline=arguments.save_baseline,
+            against=arguments.against,
             max_miou_drop=arguments.max_miou_drop,
+            max_class_drop=arguments.max_class_drop,
+            min_miou=arguments.min_miou,
             min_agreement=arguments.min_agreement,
             scales=arguments.scales,
             flip=arguments.flip,
@@ -90,15 +120,17 @@ def _bench(arguments: Namespace) -> int:
             **shell.engine_options(arguments),
         )
     except PlanNeedsGpuError as error:
-        names = ("data", "split", "weights", "classes", "baseline", "save_baseline")
+        names = ("data", "split", "weights", "against", "classes", "baseline", "save_baseline")
         given = {name.replace("_", "-"): getattr(arguments, name) for name in names}
         rest = "".join(f" --{name} {shell.quote(value)}" for name, value in given.items() if value)
         raise PidnetError(f"{error}{rest}") from error
     print(format_report(report))
     if arguments.json:
-        write_bytes(Path(arguments.json), msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        write_bytes(Path(arguments.json), to_json(report))
     if gallery:
         write_bytes(Path(arguments.report), bench_page(report, gallery.worst))
+    for path in results:
+        drop_previous(path)
     for output in filter(None, (*outputs, arguments.submission)):
         print(f"Wrote {output}")
     return 0 if report.passed else 1

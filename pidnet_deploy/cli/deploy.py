@@ -18,13 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     shell.add_weights_options(parser)
     shell.add_data_options(parser)
     add("--calib", metavar="D", help="images to calibrate INT8 on (default: some of --data)")
-    add("--max-miou-drop", type=float, metavar="X", help="the budget, in points (default: 0.5)")
-    add(
-        "--min-agreement",
-        type=float,
-        metavar="X",
-        help="from 0 to 1 (default: 0.98, or 0 with --max-miou-drop)",
-    )
+    shell.add_gate_options(parser, "0.5", "0.98, or 0 with --max-miou-drop or --against")
     add(
         "--size",
         dest="sizes",

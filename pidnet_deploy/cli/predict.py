@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pidnet_deploy.cli import shell
 from pidnet_deploy.errors import PidnetError, require
+from pidnet_deploy.files import output_folder
 from pidnet_deploy.prediction.job import Job
 from pidnet_deploy.prediction.outputs import Outputs, is_output
 from pidnet_deploy.prediction.sources import find_sources
@@ -43,12 +44,13 @@ def _predict(arguments: Namespace) -> int:
         failures += 1
         print(f"pidnet-predict: error: {error}", file=sys.stderr)
 
-    outputs = Outputs(arguments.folder)
+    folder = output_folder(arguments.folder)
     if not (sources := find_sources(arguments.sources, is_output, fail)):
         return 2
     if any(source.kind != "image" for source in sources):
         require("av", "video")
     with Segmenter(arguments.engine, progress=True, **shell.engine_options(arguments)) as segmenter:
+        outputs = Outputs(folder, segmenter)
         job = Job(
             segmenter,
             outputs,
@@ -82,4 +84,4 @@ def _summarise(job: Job, segmenter: Segmenter, outputs: Outputs, live: bool) -> 
     if live:
         print(f"Dropped {shell.counted(job.dropped, 'frame')} to keep up.")
     files = ", ".join(map(str, job.written[:4])) + " and more" * (len(job.written) > 4)
-    print(f"Wrote {files}, with {outputs.write_legend(segmenter.card)}")
+    print(f"Wrote {files}, with {outputs.legend}")

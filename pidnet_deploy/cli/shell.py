@@ -10,11 +10,12 @@ import signal
 import sys
 import time
 import warnings
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, get_args
 
+from pidnet_deploy.addresses import redact
 from pidnet_deploy.card import PACKAGED, Precision
 from pidnet_deploy.engines.select import BACKENDS
 from pidnet_deploy.errors import CheckError, PidnetError
@@ -25,12 +26,15 @@ _SECONDS_TO_TIDY_UP = 2
 class Parser(ArgumentParser):
     """Reports a mistake in one line."""
 
+    given: Sequence[str] = ()  # the command's arguments
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {redact(message, self.given)} (see --help)\n")
 
 
 def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str] | None) -> int:
     """Run a command, and return its exit code."""
+    parser.given = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints on any console
@@ -41,7 +45,7 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
         sys.stdout.flush()
         return code
     except PidnetError as error:
-        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        print(f"{parser.prog}: error: {redact(str(error), parser.given)}", file=sys.stderr)
         return 1 if isinstance(error, CheckError) else 2
     except MemoryError:
         print(f"{parser.prog}: error: out of memory; use a smaller size or batch", file=sys.stderr)
@@ -141,6 +145,38 @@ def add_data_options(parser: Parser) -> None:
         "--data", metavar="D", help="a data set or a folder of images (default: a drawn scene)"
     )
     parser.add_argument("--split", help="default: val, or the only one")
+
+
+def add_gate_options(parser: Parser, drop: str, agreement: str) -> None:
+    """Add the options that set the baseline and the limits. The arguments describe defaults."""
+    add = parser.add_argument
+    add("--against", metavar="OLD", help="a model file to compare with, in place of PyTorch")
+    add("--max-miou-drop", type=float, metavar="X", help=f"in points (default: {drop})")
+    add(
+        "--max-class-drop",
+        type=_class_drop,
+        action=_Merge,
+        nargs="+",
+        metavar="X|NAME=X",
+        help="in points of IoU, for every class or for one (default: five times --max-miou-drop)",
+    )
+    add("--min-miou", type=float, metavar="X", help="a floor, in percent (default: none)")
+    add("--min-agreement", type=float, metavar="X", help=f"from 0 to 1 (default: {agreement})")
+
+
+def _class_drop(text: str) -> tuple[str | None, float]:
+    name, equals, points = text.rpartition("=")
+    try:
+        return name.strip() if equals else None, float(points)
+    except ValueError:
+        raise ArgumentTypeError(f"expected a number or NAME=NUMBER, not {text!r}") from None
+
+
+class _Merge(Action):
+    """Collects (key, value) pairs in one dict, over every use of an option."""
+
+    def __call__(self, parser: ArgumentParser, found: Namespace, pairs: Any, *unused: Any) -> None:
+        setattr(found, self.dest, (getattr(found, self.dest) or {}) | dict(pairs))
 
 
 def add_precision_options(parser: Parser, default: str) -> None:

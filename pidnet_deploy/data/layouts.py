@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, as_path, read_text
+from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, read_text, sha256
 from pidnet_deploy.images import SUFFIXES, opened
 
 SPLITS = ("train", "val", "test", "trainval", "valid", "validation", "training")
@@ -29,6 +30,7 @@ _PASCAL = (  # the folders of the lists and of the masks
 )
 _IMAGE_ENDING = re.compile(r"_leftImg8bit$")
 _MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
+_MASK_SUFFIX = re.compile(r"[_.\- ](masks?|labels?|gt|seg|annot|annotation)$", re.IGNORECASE)
 
 Item = TypeVar("Item")
 
@@ -58,10 +60,22 @@ class Dataset:
         return Dataset(self.root, None, self.samples + other.samples)
 
     def describe(self) -> str:
-        """Return one line for people."""
+        """Return one line for messages."""
+        return self._line(str(self.root))
+
+    def summary(self) -> str:
+        """Return that line without the folders above the data, for files that users pass on."""
+        return printable(self._line(os.path.basename(os.path.abspath(self.root))))
+
+    def sha256(self) -> str:
+        """Identify the images and masks by their contents and their order, wherever they are."""
+        hashes = [[sha256(read_bytes(file)) for file in sample if file] for sample in self.samples]
+        return sha256("\n".join(map(" ".join, hashes)).encode())
+
+    def _line(self, name: str) -> str:
         split = f", split {self.split}" if self.split else ""
         count = len(self.samples)
-        return f"{self.root}{split}: {count} image{'s' * (count != 1)}"
+        return f"{name}{split}: {count} image{'s' * (count != 1)}"
 
 
 def open_dataset(path: PathLike | Dataset, split: str | None = None, usual: str = "val") -> Dataset:
@@ -211,7 +225,7 @@ def _named(file: Path, masks: Path) -> list[Sample]:
 
 def _paired(images: Path, masks: Path | None, chosen: list[Path] | None = None) -> list[Sample]:
     if masks is None:
-        return [Sample(p, None) for p in (files_in(images) if images.is_dir() else [images])]
+        return _in_one_folder([*files_in(images)]) if images.is_dir() else [Sample(images, None)]
     by_stem: dict[str, Path] = {}
     for mask in files_in(masks):
         stem = str(mask.relative_to(masks).with_suffix("")).casefold()
@@ -224,6 +238,37 @@ def _paired(images: Path, masks: Path | None, chosen: list[Path] | None = None) 
         if (found := next((by_stem[name] for name in names if name in by_stem), None)) is None:
             raise PidnetError(f"{image} has no mask in {masks}")
         samples.append(Sample(image, found))
+    return samples
+
+
+def _in_one_folder(files: list[Path]) -> list[Sample]:
+    """Pair photos with masks like `NAME_mask.png` among them. No mask may pass for a photo."""
+    anywhere, in_folder = defaultdict(list), defaultdict(list)
+    for file in files:
+        anywhere[file.stem.casefold()].append(file)
+        in_folder[file.parent, file.stem.casefold()].append(file)
+    masks: dict[Path, Path] = {}
+    for file in files:
+        stem = _MASK_SUFFIX.sub("", file.stem).casefold()
+        if stem != file.stem.casefold() and stem in anywhere:
+            photo, *others = in_folder.get((file.parent, stem)) or anywhere[stem]
+            if others:
+                raise PidnetError(f"{file} could be the mask of {photo} or of {others[0]}")
+            if masks.setdefault(photo, file) != file:
+                raise PidnetError(f"both {masks[photo]} and {file} could be one image's mask")
+    for stem, alike in anywhere.items():
+        if alike[1:] and not _MASK_SUFFIX.search(stem):
+            kinds = {_is_mask(file): file for file in alike[:4]}
+            if len(kinds) == 2:
+                raise PidnetError(
+                    f"{kinds[True]} looks like a mask of {kinds[False]}. If it is its label, name"
+                    f" it {kinds[True].stem}_mask.png; if not, keep it outside the data"
+                )
+    labels = {*masks.values()}
+    samples = [Sample(file, masks.get(file)) for file in files if file not in labels]
+    if masks and (odd := next((sample.image for sample in samples if not sample.mask), None)):
+        lacks = "photo" if _MASK_SUFFIX.search(odd.stem) else "mask"
+        raise PidnetError(f"{odd} has no {lacks}, unlike the others, such as {min(labels)}")
     return samples
 
 

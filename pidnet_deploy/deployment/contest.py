@@ -3,93 +3,119 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from pidnet_deploy.accuracy.budget import Budget
+from pidnet_deploy.accuracy.cases import Cases
+from pidnet_deploy.accuracy.comparison import Comparison
+from pidnet_deploy.accuracy.gate import Gate
+from pidnet_deploy.accuracy.label_check import LabelsDoNotFitError
 from pidnet_deploy.card import Card, Size
 from pidnet_deploy.deployment.ledger import Ledger
 from pidnet_deploy.deployment.results import Candidate, Figures
 from pidnet_deploy.deployment.roles import Roles, fingerprint
 from pidnet_deploy.deployment.trial import Trial
-from pidnet_deploy.errors import PidnetError, require
+from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.evaluation.baselines import Baseline, open_other, torch_device
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.gallery import Difference, Gallery
 from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.evaluation.timing import Latency
 from pidnet_deploy.files import PathLike, printable
-from pidnet_deploy.metrics import Gate
+from pidnet_deploy.models.named import locate
 from pidnet_deploy.segmenter import Segmenter
 
+Value = TypeVar("Value")
+Proof = tuple[Report, list[Difference]]
 _log = logging.getLogger(__name__)
 
 
 class Contest:
-    """Every measurement goes through the ledger."""
+    """Every measurement goes through the ledger, which keeps none from a busy machine."""
+
+    baseline: Candidate
 
     def __init__(
         self,
         weights: PathLike,
+        against: PathLike | None,
         card: Card,
         roles: Roles,
         ledger: Ledger,
-        hashes: dict[str, str],
         threads: int | None,
         seconds: float,
         progress: bool,
     ) -> None:
-        self._weights, self._card, self._roles = weights, card, roles
-        self._ledger, self._hashes, self._seconds = ledger, hashes, seconds
+        self._weights, self._against, self._card, self._roles = weights, against, card, roles
+        self._ledger, self._seconds = ledger, seconds
         self._options: dict[str, Any] = {"threads": threads, "progress": progress}
-        self._key = card, threads, seconds
+        other = None if against is None else locate(against, progress=progress).weights
+        self._key = card, other, threads, seconds
+        self._hashes: dict[str, str] = {}
 
-    def measure(self, candidates: list[Candidate], sizes: Sequence[Size], device: str) -> Candidate:
-        """Give each candidate its figures, and sort them. Return the baseline."""
-        key = self._key, fingerprint(self._roles.choice), max(sizes)
-        if device != "cpu" and not require("torch", "export").cuda.is_available():
-            device = "cpu"
-        baselines = []
+    def measure_baseline(self, sizes: Sequence[Size], device: str, budget: Budget) -> None:
+        """Score the baseline at each size, and keep the best. Refuse labels that do not fit it."""
+        cases = Cases(self._roles.choice, self._card, max(sizes))
+        self._choice_key = self._key, fingerprint(self._roles.choice), max(sizes)
+        scored = {}
         for size in sizes:
-            found = Candidate(
-                backend="torch", device=device, precision="fp32", size=size, status="baseline"
-            )
-            options = self._options | found.options()
-            options["variant"] = self._card.variant
-            opener = partial(Segmenter, self._weights, size=size, **options)
-            trial = Trial(self._roles.choice, self._card, max(sizes), opener, self._seconds)
-            found.figures = self._figures(found, key, trial.baseline)
-            baselines.append((found.figures.miou or 0, size[0] * size[1], found, trial))
+            opener = partial(self._open_baseline, size, device)
+            trial = Trial(cases, opener, self._seconds)
+            describe = partial(self._describe_baseline, size, device)
+            found = self._ledger.value(Candidate, (self._key, size, device), describe)
+            if found.size not in scored:
+                comparison = self._measured(Comparison, found, "", trial.baseline_comparison)
+                scored[found.size] = (comparison, found, trial, opener)
         # Sizes are weighed against the best of them, which is not always the largest.
-        *_, baseline, trial = max(baselines, key=lambda entry: entry[:2])
+        best = max(scored, key=lambda size: (scored[size][0].miou or 0, size[0] * size[1]))
+        comparison, self.baseline, self._trial, opener = scored[best]
+        # With --against, it may be the other model that is poor; the final score checks both.
+        if self._against is None and (budget.needs_labels or not self._card.weights.random):
+            check = partial(_check_labels, self._trial, scored[max(scored)][2])
+            self._ledger.value(type(None), (self._choice_key, best, "labels"), check)
+        timing = partial(self._trial.time, lambda: opener().segmenter)
+        latency = self._measured(Latency, self.baseline, "", timing)
+        self.baseline.figures = Figures.of(latency, comparison)
 
+    def measure(self, candidates: list[Candidate], hashes: dict[str, str]) -> None:
+        """Give each candidate its figures, and sort them. `hashes` identifies their files."""
+        self._hashes = hashes
         for candidate in candidates:
             if candidate.file and not candidate.note:
                 opener = partial(Segmenter, candidate.file, **self._options, **candidate.options())
-                own = key, baseline.size, self._hashes[candidate.file]
+                key = self.baseline.describe(), hashes[candidate.file]
+                compare = partial(self._trial.compare, opener)
+                time = partial(self._trial.time, opener)
                 try:
-                    candidate.figures = self._figures(
-                        candidate, own, partial(trial.measure, opener)
-                    )
+                    comparison = self._measured(Comparison, candidate, key, compare)
+                    latency = self._measured(Latency, candidate, key, time)
+                    candidate.figures = Figures.of(latency, comparison)
                 except PidnetError as error:
-                    candidate.status, candidate.note = "skipped", printable(str(error))
+                    _drop(candidate, error)
         candidates.sort(
             key=lambda c: (0, c.figures.latency_ms.p50) if c.figures else (1, c.status == "skipped")
         )
-        return baseline
 
     def choose(
-        self, candidates: list[Candidate], baseline: Candidate, budget: Gate
+        self, candidates: list[Candidate], gate: Gate
     ) -> tuple[Candidate | None, Report, list[Difference]]:
-        """Take the fastest inside the budget. The final images can only reject it."""
+        """Take the fastest inside the gate. The final images can only reject it."""
         measured = [(c, c.figures) for c in candidates if c.figures]
+        no_floor = replace(gate, min_miou=None)  # which is a score on the final images
         for candidate, figures in measured:
-            candidate.note = _failures(budget, figures)
+            candidate.note = "; ".join(no_floor.failures(figures.comparison))
             candidate.status = "outside" if candidate.note else "inside"
         for candidate, _ in measured:
             if candidate.status != "inside":
                 continue
             try:
-                report, worst = self._prove(candidate, baseline, budget)
+                report, worst = self._prove(candidate, gate)
+            except LabelsDoNotFitError:
+                raise
             except PidnetError as error:  # such as a GPU with no room for PyTorch too
-                candidate.status, candidate.figures = "skipped", None
-                candidate.note = printable(str(error))
+                _drop(candidate, error)
                 continue
             if report.passed:
                 candidate.status = "chosen"
@@ -97,30 +123,55 @@ class Contest:
             candidate.status = "outside"
             candidate.note = f"on the final images, {'; '.join(report.failures)}"
         if not (measured := [pair for pair in measured if pair[0].figures]):
+            if wrong := next((c for c in candidates if c.status == "outside"), None):
+                raise CheckError(f"no engine gives a result: {wrong.note}")
             raise PidnetError(f"no engine can run here: {candidates[0].note}")
         nearest = min(measured, key=lambda pair: (pair[1].miou_drop or 0, -pair[1].agreement))[0]
-        return None, *self._prove(nearest, baseline, budget)
+        return None, *self._prove(nearest, gate)
 
-    def _figures(
-        self, candidate: Candidate, key: object, compute: Callable[[], Figures]
-    ) -> Figures:
-        def announced() -> Figures:
-            _log.info("Measuring %s", candidate.describe())
+    def _describe_baseline(self, size: Size, device: str) -> Candidate:
+        row = partial(Candidate, status="baseline")
+        if self._against is None:
+            return row(backend="torch", device=torch_device(device), precision="fp32", size=size)
+        with self._open_baseline(size, device).segmenter as model:
+            how = {name: getattr(model, name) for name in ("backend", "device", "precision")}
+            return row(**how, size=model.size or size)
+
+    def _open_baseline(self, size: Size, device: str) -> Baseline:
+        if self._against is not None:
+            return open_other(self._against, self._card, size, device, **self._options)
+        segmenter = Segmenter(
+            self._weights,
+            variant=self._card.variant,
+            backend="torch",
+            device=torch_device(device),
+            size=size,
+            **self._options,
+        )
+        return Baseline(segmenter, self._weights, self._card)
+
+    def _measured(
+        self, kind: type[Value], candidate: Candidate, key: object, compute: Callable[[], Value]
+    ) -> Value:
+        def announced() -> Value:
+            _log.info("%s %s", "Timing" if kind is Latency else "Measuring", candidate.describe())
             return compute()
 
-        return self._ledger.value(Figures, (key, candidate.describe()), announced)
+        own = self._choice_key, key, candidate.describe(), kind.__name__
+        return self._ledger.value(
+            kind, own, announced, lambda found: not (isinstance(found, Latency) and found.busy)
+        )
 
-    def _prove(
-        self, candidate: Candidate, baseline: Candidate, budget: Gate
-    ) -> tuple[Report, list[Difference]]:
-        def run() -> tuple[Report, list[Difference]]:
+    def _prove(self, candidate: Candidate, gate: Gate) -> Proof:
+        def run() -> Proof:
             _log.info("Scoring %s on the final images", candidate.describe())
             gallery = Gallery()
             report = bench(
                 str(candidate.file),
                 self._roles.score,
-                weights=self._weights,
-                baseline_size=baseline.size,
+                weights=self._weights if self._against is None else None,
+                against=self._against,
+                baseline_size=self.baseline.size,
                 seconds=2 * self._seconds,
                 gallery=gallery,
                 **self._options,
@@ -129,15 +180,22 @@ class Contest:
             return report, gallery.worst
 
         own = candidate.file, self._hashes[str(candidate.file)], candidate.describe()
-        key = self._key, fingerprint(self._roles.score), baseline.size, own
-        report, worst = self._ledger.value(tuple[Report, list[Difference]], key, run)
-        failures = _failures(budget, report)
-        report.gate, report.passed = budget, not failures
-        report.failures = [failures] if failures else []
-        return report, worst
+        key = self._key, fingerprint(self._roles.score), self.baseline.size, own
+        report, worst = self._ledger.value(
+            tuple[Report, list[Difference]], key, run, lambda proof: not proof[0].busy
+        )
+        return report.judged_by(gate), worst
 
 
-def _failures(budget: Gate, found: Figures | Report) -> str:
-    # To the places that are shown, so that FP32's rounding does not break a budget of 0.
-    drop = None if found.miou_drop is None else round(found.miou_drop, 2)
-    return "; ".join(budget.failures(found.agreement, drop))
+def _check_labels(best: Trial, largest: Trial) -> None:
+    try:
+        best.check_labels("PyTorch")
+    except LabelsDoNotFitError:
+        largest.check_labels("PyTorch")  # whose masks show the cause, where the best is by luck
+        raise
+
+
+def _drop(candidate: Candidate, error: PidnetError) -> None:
+    """Take out a candidate that cannot run, or whose output is not even a mask."""
+    candidate.status = "outside" if isinstance(error, CheckError) else "skipped"
+    candidate.figures, candidate.note = None, printable(str(error))

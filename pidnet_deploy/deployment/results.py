@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from pidnet_deploy.accuracy.comparison import Comparison
+from pidnet_deploy.accuracy.gate import Gate
 from pidnet_deploy.card import Card, Precision, Size, format_size
-from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.evaluation.results import SCHEMA_VERSION, Report
 from pidnet_deploy.evaluation.timing import Latency
-from pidnet_deploy.metrics import Gate
 
 
 class Figures(Struct, frozen=True):
@@ -17,6 +18,12 @@ class Figures(Struct, frozen=True):
     agreement: float
     miou: float | None
     miou_drop: float | None
+    comparison: Comparison
+
+    @classmethod
+    def of(cls, latency: Latency, found: Comparison) -> "Figures":
+        """Join a timing and a comparison."""
+        return cls(latency, found.agreement, found.miou, found.miou_drop, found)
 
 
 class Candidate(Struct, kw_only=True):
@@ -50,11 +57,13 @@ class Candidate(Struct, kw_only=True):
 class Outcome(Struct, kw_only=True):
     """Every candidate, fastest first, and the final score of the one that was chosen."""
 
+    schema_version: int = SCHEMA_VERSION
     passed: bool
     chosen: Candidate | None
     code: str | None  # that loads it
     budget: Gate
     data: dict[str, str]  # the images of each role
+    data_sha256: str  # of the final score's
     card: Card  # of the weights
     baseline: Candidate
     candidates: list[Candidate]

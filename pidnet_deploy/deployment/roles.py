@@ -51,7 +51,7 @@ class Roles:
                 and not (data.split or "").startswith(("val", "test"))
             ):
                 warning = "; both sides' mIoU is flattered if the weights were trained on them"
-            return printable(f"{data.describe()} ({' to '.join(ends)}){warning}")
+            return printable(f"{data.summary()} ({' to '.join(ends)}){warning}")
 
         drawn = "drawn street scenes, as there is no --data"
         return {
@@ -89,9 +89,8 @@ def assign_roles(data: PathLike | None, split: str | None, calib: PathLike | Non
 
 
 def fingerprint(data: Dataset | None) -> str:
-    """Identify images and masks by their names and contents."""
-    files = (file for sample in (data.samples if data else ()) for file in sample if file)
-    return sha256(repr([(str(file), sha256(read_bytes(file))) for file in files]).encode())
+    """Identify images and masks by their paths and contents."""
+    return sha256(repr(data and (data.samples, data.sha256())).encode())
 
 
 def _unlabelled(data: Dataset | None) -> Dataset:

@@ -3,31 +3,42 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-import msgspec
+import numpy as np
+from msgspec.structs import replace
 
+from pidnet_deploy.accuracy.budget import Budget, ClassDrops
+from pidnet_deploy.accuracy.cases import Cases
+from pidnet_deploy.accuracy.gate import Gate
 from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Size, format_size
 from pidnet_deploy.classes import ClassList
 from pidnet_deploy.deployment.candidates import Workshop
 from pidnet_deploy.deployment.contest import Contest
 from pidnet_deploy.deployment.ledger import Ledger
+from pidnet_deploy.deployment.portable import without_folders
 from pidnet_deploy.deployment.results import Candidate, Outcome
 from pidnet_deploy.deployment.roles import Roles, assign_roles
+from pidnet_deploy.deployment.stale import remove_stale_engines
 from pidnet_deploy.deployment.summary import deploy_page
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import NoGpuError, open_gpu
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.evaluation.bench import check_numbers
+from pidnet_deploy.evaluation.bench import NO_LABELS, check_seconds
+from pidnet_deploy.evaluation.load import BUSY_NOTE
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.parity import Parity
+from pidnet_deploy.evaluation.verdict_files import check_replaceable, to_json
 from pidnet_deploy.files import PathLike, output_folder, output_path, printable, write_bytes
 from pidnet_deploy.images import opened, to_pixels
 from pidnet_deploy.limits import check_threads, checked_size
-from pidnet_deploy.metrics import GATES, Gate
 from pidnet_deploy.models import load_model
 
 REPORT, RESULTS = "report.html", "results.json"
 _MOST_SIZES = 16
+_BUSY = (
+    "the machine was busy: other programs used its cores, so the timings marked busy may rank the"
+    " engines wrongly; run this again when it is idle, which repeats only those"
+)
 
 
 def deploy(
@@ -38,7 +49,10 @@ def deploy(
     split: str | None = None,
     calib: PathLike | None = None,
     sizes: Sequence[Size] = (),
+    against: PathLike | None = None,
     max_miou_drop: float | None = None,
+    max_class_drop: ClassDrops | None = None,
+    min_miou: float | None = None,
     min_agreement: float | None = None,
     variant: str | None = None,
     classes: ClassList | None = None,
@@ -53,61 +67,77 @@ def deploy(
     Each step goes to the `pidnet_deploy` logger, at INFO. If nothing fits, the outcome has not
     `passed`.
     """
-    check_numbers(max_miou_drop, min_agreement, seconds)
+    budget = Budget(max_miou_drop, min_agreement, max_class_drop, min_miou)
+    check_seconds(seconds)
     check_threads(threads)
     sizes = [*dict.fromkeys(map(checked_size, sizes))]
     if len(sizes) > _MOST_SIZES:
         raise PidnetError(f"--size takes at most {_MOST_SIZES} sizes")
     out = output_folder(folder)
+    if out.is_relative_to(Path.cwd()):  # results.json holds the engines' paths
+        out = out.relative_to(Path.cwd())
     if printable(str(out)) != str(out):
         raise PidnetError("the output folder's name is not UTF-8; choose another")
     page, results = (output_path(out / name, None, weights, classes) for name in (REPORT, RESULTS))
+    for file in (page, results):
+        check_replaceable(file, "pidnet-deploy", "choose another folder with -o")
     roles, (devices, notes) = assign_roles(data, split, calib), _devices(device)
     labelled = bool(roles.score and roles.score.labelled)
-    if max_miou_drop is not None and not labelled:
-        raise PidnetError("--max-miou-drop cannot be checked: pass --data with a labelled set")
-    usual = GATES["int8"]
-    budget = Gate(
-        (usual.min_agreement * (max_miou_drop is None)) if min_agreement is None else min_agreement,
-        usual.max_miou_drop if max_miou_drop is None else max_miou_drop,
-    )
+    budget.check_labelled(labelled, NO_LABELS)
     _check_headers(roles)
     model = {"variant": variant, "classes": classes, "progress": progress}
     card = load_model(weights, variant, classes=classes, progress=progress).card
-    usual_size = _survey(roles, card)
+    names = Cases(roles.score, card, DEFAULT_SIZE).names
+    labels_decide = labelled and (max_miou_drop is not None or against is not None)
+    gate = budget.gate("int8", names, labels_decide=labels_decide)
+    usual_size = _survey(roles, card, names, budget)
     sizes = sizes or [card.size or usual_size]
 
     ledger = Ledger(out, this_machine(devices[0]).hardware(), fresh, (page, results))
+    contest = Contest(weights, against, card, roles, ledger, threads, seconds, progress)
+    with ledger.all_or_nothing():
+        contest.measure_baseline(sizes, devices[0], budget)
+    notes += remove_stale_engines(out, card, ledger)
     workshop = Workshop(weights, card, roles.calibration, out, ledger, model)
     plans = device is None or devices != ["cpu"]
     candidates = [c for size in sizes for c in workshop.candidates(size, devices, plans)]
-    contest = Contest(weights, card, roles, ledger, workshop.hashes, threads, seconds, progress)
-    baseline = contest.measure(candidates, sizes, devices[0])
-    chosen, final, worst = contest.choose(candidates, baseline, budget)
+    contest.measure(candidates, workshop.hashes)
+    chosen, final, worst = contest.choose(candidates, gate)
+
     options = _bench_options(
-        data=data or calib,
+        gate if labelled else None,
+        data=(data or calib) and Path(data or calib or ""),
         split=split,
-        max_miou_drop=budget.max_miou_drop if labelled else None,
-        min_agreement=budget.min_agreement,
-        baseline_size=format_size(baseline.size) if sizes[1:] else None,
+        against=against and Path(against),
+        min_agreement=gate.min_agreement,
+        baseline_size=format_size(contest.baseline.size) if sizes[1:] else None,
     )
     for candidate in candidates:
         candidate.note += options * (candidate.status == "not measured")
+    if final.busy or any(c.figures and c.figures.latency_ms.busy for c in candidates):
+        notes.append(_BUSY)
     outcome = Outcome(
         passed=chosen is not None,
         chosen=chosen,
         code=_code(chosen, threads) if chosen else None,
-        budget=budget,
+        budget=gate,
         data=roles.describe(),
-        card=card,
-        baseline=baseline,
+        data_sha256=final.data_sha256,
+        card=card.without_folders(),
+        baseline=contest.baseline,
         candidates=candidates,
         final=final,
-        notes=notes + [note for note in final.notes if "--data" not in note],
+        notes=notes + [note for note in final.notes if note not in (NO_LABELS, BUSY_NOTE)],
         reused=ledger.reused,
     )
-    write_bytes(results, msgspec.json.format(msgspec.json.encode(outcome)) + b"\n")
-    write_bytes(page, deploy_page(outcome, worst))
+    inputs = weights, data, calib, classes, against
+    write_bytes(results, to_json(without_folders(outcome, inputs)))
+    # The page names the engines as its neighbours, wherever the folder is.
+    engines = [candidate.file for candidate in candidates]
+    shown = without_folders(outcome, (*inputs, *engines))
+    if chosen:
+        shown = replace(shown, code=_code(replace(chosen, file=final.engine), threads))
+    write_bytes(page, deploy_page(shown, worst))
     return outcome
 
 
@@ -132,25 +162,33 @@ def _check_headers(roles: Roles) -> None:
                 pass
 
 
-def _survey(roles: Roles, card: Card) -> Size:
+def _survey(roles: Roles, card: Card, names: Sequence[str], budget: Budget) -> Size:
     """Read every image, so that a fault stops nothing half-way. Return their commonest size."""
     sizes = Counter[Size]()
     for sample in roles.calibration.samples if roles.calibration else ():
         to_pixels(sample.image)
     for data in filter(None, (roles.choice, roles.score)):
-        void = data.labelled
-        for case in Parity(data, card, DEFAULT_SIZE):
+        pixels = np.zeros(len(names), np.int64)
+        for case in Cases(data, card, DEFAULT_SIZE):
             sizes[case.image.shape[0], case.image.shape[1]] += 1
-            void = void and case.labels is not None and case.labels.max() < 0
-        if void:
+            if case.labels is not None:
+                pixels += np.bincount(case.labels.ravel() + 1, minlength=len(names) + 1)[1:]
+        if data.labelled and not pixels.any():
             raise PidnetError(f"every pixel is void in the masks of {data.describe()}")
+        if data is roles.score:
+            budget.check_classes_labelled(dict(zip(names, pixels.tolist(), strict=True)))
     return max(sizes, key=lambda size: (sizes[size], size[0] * size[1]), default=DEFAULT_SIZE)
 
 
-def _bench_options(**values: object) -> str:
+def _bench_options(label_limits: Gate | None, **values: object) -> str:
     """Write the options with which `pidnet-bench` makes the same check on another machine."""
-    given = {name.replace("_", "-"): str(v) for name, v in values.items() if v is not None}
-    return printable("".join(f" --{name} {shlex.quote(text)}" for name, text in given.items()))
+    given = [*values.items()]
+    if gate := label_limits:
+        given += [("max_miou_drop", gate.max_miou_drop), ("min_miou", gate.min_miou)]
+        drops = [gate.max_class_drop, *(f"{k}={v}" for k, v in gate.max_class_drops.items())]
+        given += [("max_class_drop", drop) for drop in drops]
+    words = (f" --{k.replace('_', '-')} {shlex.quote(str(v))}" for k, v in given if v is not None)
+    return printable("".join(words))
 
 
 def _code(chosen: Candidate, threads: int | None) -> str:

@@ -1,7 +1,6 @@
 """An outcome for people: as text, and as the report's page."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pidnet_deploy.deployment.results import Candidate, Outcome
 from pidnet_deploy.evaluation import page
@@ -13,9 +12,9 @@ from pidnet_deploy.evaluation.table import number, verdict
 _HEAD = ("Engine", "p50, ms", "mIoU", "Agreement", "")
 _STATUS = {"inside": "inside the budget", "outside": "outside the budget"}
 _CHOICE = (
-    "Each engine is scored and timed alone on the images for choosing, against PyTorch FP32 at the"
-    " size that scores best. The fastest inside the budget is then measured beside PyTorch on the"
-    " final images. If it misses the budget there, it is marked so and the next is taken."
+    "Each engine is scored and timed alone on the images for choosing, against the baseline at the"
+    " size that scores best. The fastest inside the budget is then measured beside the baseline on"
+    " the final images. If it misses the budget there, it is marked so and the next is taken."
 )
 
 
@@ -25,7 +24,7 @@ def format_outcome(outcome: Outcome) -> str:
     width = max(len(row[0]) for row in rows)
     lines = [f"{role + ':':<13}{text}" for role, text in _setting(outcome).items()]
     lines += ["", "Measured on the images for choosing:"]
-    lines += [f"{a:<{width}}{b:>10}{c:>8}{d:>11}  {e}".rstrip() for a, b, c, d, e in rows]
+    lines += [f"{a:<{width}}{b:>15}{c:>8}{d:>11}  {e}".rstrip() for a, b, c, d, e in rows]
     lines += [f"{title}: {note}" for title, note in _others(outcome)]
     lines += [
         "",
@@ -43,19 +42,17 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
     """Return report.html."""
     chosen, final, measured = outcome.chosen, outcome.final, _measured(outcome)
     if chosen:
-        headline = (
-            f"Run {Path(final.engine).name} on {chosen.backend}, as {chosen.precision.upper()}"
-        )
-        text = (
-            f"It is the fastest engine inside the budget ({_budget(outcome)}). On the final images:"
-        )
+        headline = f"Run {final.engine} on {chosen.backend}, as {chosen.precision.upper()}"
+        busy = any(c.figures and c.figures.latency_ms.busy for c in outcome.candidates)
+        rank = "inside the budget" if busy else "the fastest engine inside the budget"
+        text = f"It is {rank} ({_budget(outcome)}). On the final images:"
         opening = [tag("p", text), page.tiles(final), tag("pre", outcome.code)]
     else:
         headline = "Nothing fits the budget"
         nearest = f" The sections after the first are on the nearest, {final.engine}."
         opening = [tag("p", f"The budget is: {_budget(outcome)}.{nearest}")]
 
-    opening += [tag("p", f"Note: {note}.", class_="aside") for note in outcome.notes]
+    opening += page.notes(outcome.notes)
 
     points, rows = [], []
     for index, candidate in enumerate(measured, 1):
@@ -66,7 +63,9 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
             Point(str(index), candidate.describe(), figures.latency_ms.p50, score, candidate.status)
         )
         name, *cells = _row(candidate)
-        rows.append([tag("b" if candidate is chosen else "span", f"{index}. {name}"), *cells])
+        rows.append(
+            [tag("b" if candidate.status == "chosen" else "span", f"{index}. {name}"), *cells]
+        )
     assert outcome.baseline.figures is not None
     trade_off = page.trade_off(
         points,
@@ -74,8 +73,8 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
         outcome.budget,
         tag(
             "p",
-            "Green is chosen, blue is inside the budget, red is outside it and grey is PyTorch."
-            f" Measured on {outcome.data['Choice']}.",
+            "Green is chosen, blue is inside the budget, red is outside it and grey is"
+            f" {final.baseline_name}. Measured on {outcome.data['Choice']}.",
             class_="aside",
         ),
         table(_HEAD, rows, "engines"),
@@ -97,12 +96,12 @@ def _setting(outcome: Outcome) -> dict[str, str]:
     weights = (
         f"PIDNet-{card.variant.upper()}, {len(card.classes)} classes, {card.weights.describe()}"
     )
-    return {"Weights": weights, **outcome.data, "Budget": _budget(outcome)}
+    against = {"Against": outcome.final.against} if outcome.final.against else {}
+    return {"Weights": weights, **against, **outcome.data, "Budget": _budget(outcome)}
 
 
 def _budget(outcome: Outcome) -> str:
-    figures = outcome.baseline.figures
-    return outcome.budget.describe(figures is not None and figures.miou is not None)
+    return outcome.budget.describe(outcome.final.comparison)
 
 
 def _measured(outcome: Outcome) -> list[Candidate]:
@@ -114,7 +113,8 @@ def _row(candidate: Candidate) -> tuple[str, str, str, str, str]:
     assert figures is not None
     status = _STATUS.get(candidate.status, candidate.status)
     status += f": {candidate.note}" * bool(candidate.note)
-    cells = number(figures.latency_ms.p50), number(figures.miou), f"{figures.agreement:.3%}"
+    latency = number(figures.latency_ms.p50) + " (busy)" * figures.latency_ms.busy
+    cells = latency, number(figures.miou), f"{figures.agreement:.3%}"
     return candidate.describe(), *cells, status
 
 
@@ -125,6 +125,8 @@ def _others(outcome: Outcome) -> list[tuple[str, str]]:
         if candidate.status == "not measured":
             title = f"Built but not measured ({candidate.describe()}); on the target GPU, run"
             lines.append((title, candidate.note))
+        elif candidate.status == "outside" and not candidate.figures:
+            lines.append((f"Failed ({candidate.describe()})", candidate.note))
         elif candidate.status == "skipped":
             names = skipped.setdefault(candidate.note, {})
             names[f"{candidate.backend} {candidate.precision.upper()}"] = None

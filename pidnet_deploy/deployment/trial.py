@@ -2,55 +2,73 @@
 
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 
-from pidnet_deploy.card import Card, Size
-from pidnet_deploy.data.layouts import Dataset
-from pidnet_deploy.deployment.results import Figures
-from pidnet_deploy.evaluation.parity import Parity
-from pidnet_deploy.evaluation.timing import measure
+from pidnet_deploy.accuracy.cases import Cases
+from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.accuracy.label_check import check_labels
+from pidnet_deploy.card import Size
+from pidnet_deploy.evaluation.baselines import Baseline, predict
+from pidnet_deploy.evaluation.timing import Latency, measure
+from pidnet_deploy.kernels.reference import Logits
 from pidnet_deploy.segmenter import Segmenter
 
 
 class Trial:
-    """One engine is open at a time, as a small device needs, and PyTorch's masks are made once."""
+    """One model is open at a time, as a small device needs, and the baseline predicts only once."""
 
-    def __init__(
-        self,
-        data: Dataset | None,
-        card: Card,
-        size: Size,
-        open_baseline: Callable[[], Segmenter],
-        seconds: float,
-    ) -> None:
-        self._parity = lambda: Parity(data, card, size)
-        self._open_baseline, self._seconds = open_baseline, seconds
+    def __init__(self, cases: Cases, open_baseline: Callable[[], Baseline], seconds: float) -> None:
+        self._cases, self._open_baseline, self._seconds = cases, open_baseline, seconds
+        self._baseline_size: Size | None = None
 
-    def baseline(self) -> Figures:
-        """Measure PyTorch itself."""
-        return self._reference[0]
+    def baseline_comparison(self) -> Comparison:
+        """Score the baseline itself."""
+        return self._baseline_alone.result()
 
-    def measure(self, open_engine: Callable[[], Segmenter]) -> Figures:
-        """Measure an engine."""
-        return self._run(open_engine, self._reference[1])
+    def check_labels(self, who: str) -> None:
+        """Refuse labels that do not fit the baseline, which `who` names."""
+        check_labels(self._baseline_alone.baseline, self._cases.names, who)
+
+    def compare(self, open_engine: Callable[[], Segmenter]) -> Comparison:
+        """Compare an engine with the baseline."""
+        expected = self._expected()
+        with open_engine() as engine:
+            comparator = Comparator(self._cases.names, engine.size)
+            for case, theirs in zip(self._cases, expected, strict=True):
+                if engine.size != self._baseline_size:
+                    theirs = Prediction(theirs.mask)
+                comparator.add(predict(engine, case), theirs, case.labels)
+        return comparator.result()
+
+    def time(self, open_engine: Callable[[], Segmenter]) -> Latency:
+        """Time an engine, or the baseline."""
+        turns = itertools.cycle(self._cases.timed)
+        with open_engine() as engine:
+            return measure({"": lambda: engine.predict(next(turns))}, self._seconds)[""]
 
     @cached_property
-    def _reference(self) -> tuple[Figures, list[bytes]]:
-        masks: list[bytes] = []
-        return self._run(self._open_baseline, masks), masks
+    def _baseline_alone(self) -> Comparator:
+        expected = self._expected()
+        comparator = Comparator(self._cases.names, self._baseline_size)
+        for case, theirs in zip(self._cases, expected, strict=True):
+            comparator.add(Prediction(theirs.mask), theirs, case.labels)
+        return comparator
 
-    def _run(self, open_engine: Callable[[], Segmenter], expected: list[bytes]) -> Figures:
-        parity = self._parity()
-        with open_engine() as engine:
-            for index, case in enumerate(parity):
-                mask = engine.predict(case.image).mask
-                if index == len(expected):
-                    expected.append(zlib.compress(mask.tobytes(), 1))
-                theirs = np.frombuffer(zlib.decompress(expected[index]), np.uint8)
-                parity.add(case, mask, theirs.reshape(mask.shape))
-            turns = itertools.cycle(parity.timed)
-            latency = measure({"": lambda: engine.predict(next(turns))}, self._seconds)[""]
-        return Figures(latency, parity.agreement, parity.engine.miou(), parity.drop)
+    def _expected(self) -> Iterator[Prediction]:
+        return (
+            Prediction(np.frombuffer(zlib.decompress(mask), np.uint8).reshape(size), logits)
+            for mask, size, logits in self._compressed
+        )
+
+    @cached_property
+    def _compressed(self) -> list[tuple[bytes, Size, Logits | None]]:
+        baseline = self._open_baseline()
+        with baseline.segmenter:
+            self._baseline_size = baseline.segmenter.size
+            return [
+                (zlib.compress(mask.tobytes(), 1), mask.shape, logits)
+                for mask, logits in map(baseline.predict, self._cases)
+            ]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pidnet_deploy import cache
 from pidnet_deploy.card import Card, Precision
-from pidnet_deploy.engines.plan import read_plan_card
+from pidnet_deploy.engines.plan import how_to_rebuild, read_plan_card
 from pidnet_deploy.errors import PidnetError, require
 from pidnet_deploy.files import Kind, sniff
 from pidnet_deploy.models import build_model
@@ -48,7 +48,13 @@ class Artefact:
     @cached_property
     def plan_card(self) -> Card:
         """Return a plan's card, which matches the plan."""
-        return read_plan_card(self.path, self.source.weights.sha256)
+        card = read_plan_card(self.path, self.source.weights.sha256)
+        if len(card.classes) == 1:
+            raise PidnetError(
+                f"{self.path} has one class and no background, so its masks would be empty."
+                f" {how_to_rebuild(self.path, card)}"
+            )
+        return card
 
     @cached_property
     def network(self) -> tuple[onnx.ModelProto, Card]:

@@ -4,8 +4,8 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
+from pidnet_deploy.accuracy.cases import Case
 from pidnet_deploy.card import Card
-from pidnet_deploy.evaluation.parity import Case
 from pidnet_deploy.files import printable
 from pidnet_deploy.images import Mask, Pixels, encoded
 from pidnet_deploy.result import Result

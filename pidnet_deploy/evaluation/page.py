@@ -4,36 +4,35 @@ import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pidnet_deploy.accuracy.gate import Gate, format_interval
 from pidnet_deploy.card import Card, format_size
 from pidnet_deploy.evaluation.charts import Point, scatter, stacked_bar
 from pidnet_deploy.evaluation.gallery import Difference
 from pidnet_deploy.evaluation.markup import Child, Markup, table, tag
 from pidnet_deploy.evaluation.results import Report
 from pidnet_deploy.evaluation.table import PHASE_NAMES, number, verdict
-from pidnet_deploy.metrics import Gate
 
 _STYLE = Path(__file__).with_suffix(".css")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _METHOD = (
     "Latency is from a decoded image in host memory to its mask in host memory. The engine and the"
-    " baseline take turns over five rounds, each after a warm-up. The baseline is the unfused"
-    " network in PyTorch FP32, with the same fast resize and mask kernels as the engine. Phases are"
-    " timed in separate calls. mIoU comes from one confusion matrix over all the images, without"
-    " void pixels."
+    " baseline take turns over five rounds, each after a warm-up. The baseline is {}, with the"
+    " same fast resize and mask kernels as the engine. Phases are timed in separate calls. mIoU"
+    " comes from one confusion matrix over all the images, without void pixels, and is the mean"
+    " over the classes that the labels hold."
 )
 
 
 def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
     """Return the page of `pidnet-bench --report`."""
-    sides = (("engine", report, report.agreement), ("PyTorch", report.baseline, 1.0))
+    sides = (("engine", report, report.agreement), (report.baseline_name, report.baseline, 1.0))
     kinds = "chosen" if report.passed else "outside", "baseline"
     points = [
         Point(name, name, side.latency_ms.p50, 100 * same if side.miou is None else side.miou, kind)
         for (name, side, same), kind in zip(sides, kinds, strict=True)
     ]
-    name = Path(report.engine).name
-    headline = f"{name} is {'inside' if report.passed else 'outside'} its gate"
-    opening = [tag("p", verdict(report)), tiles(report)]
+    headline = f"{report.engine} is {'inside' if report.passed else 'outside'} its gate"
+    opening = [tag("p", verdict(report)), tiles(report), notes(report.notes)]
     sections = [trade_off(points, report.baseline.miou, report.gate), *details(report, worst)]
     return document(report.card, report.passed, headline, opening, sections)
 
@@ -67,14 +66,22 @@ def facts(rows: Mapping[str, str | None]) -> Markup:
     return tag("dl", ((tag("dt", k), tag("dd", v)) for k, v in rows.items() if v))
 
 
+def notes(texts: Sequence[str]) -> list[Markup]:
+    """Return what a reader must know beside the verdict."""
+    return [tag("p", f"Note: {text}.", class_="aside") for text in texts]
+
+
 def tiles(report: Report) -> Markup:
-    """Return the headline figures."""
+    """Return the headline figures. A timing on a busy machine is not one."""
+    other, latency = report.baseline_name, f"{report.latency_ms.p50:.2f} ms"
+    drop = None if report.miou_drop is None else number(round(report.miou_drop, 2) + 0)
     figures = {
         f"{report.backend} on {report.device}, {report.precision.upper()},"
-        f" {format_size(report.image_size)} image": f"{report.latency_ms.p50:.2f} ms",
+        f" {format_size(report.image_size)} image": "busy" if report.busy else latency,
         f"as fast as {report.peer()}": report.speed_up and f"{report.speed_up:.1f}x",
-        f"mIoU; PyTorch has {number(report.baseline.miou)}": report.iou and number(report.miou),
-        "of pixels agree with PyTorch": f"{report.agreement:.3%}",
+        f"mIoU; {other} has {number(report.baseline.miou)}": report.iou and number(report.miou),
+        f"mIoU drop; {format_interval(report.comparison)}": drop,
+        f"of pixels agree with {other}": f"{report.agreement:.3%}",
     }
     shown = (tag("div", tag("b", value), label) for label, value in figures.items() if value)
     return tag("div", shown, class_="tiles")
@@ -91,23 +98,23 @@ def trade_off(points: Sequence[Point], miou: float | None, gate: Gate, *more: Ch
     )
 
 
-def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup | None]:
+def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup]:
     """Return the sections on one engine."""
     machine = report.machine
     setting = {
         "Engine": f"{report.engine} ({report.card.describe()})",
-        "Scored on": report.data,
+        "Scored on": f"{report.data} (SHA-256 {report.data_sha256[:12]})",
+        "Gate": report.gate.describe(report.comparison),
         "Machine": f"{machine.hardware()}, {machine.system}; {report.threads} threads used",
         "Versions": machine.software(),
-        "Method": _METHOD,
-        "Notes": "; ".join(report.notes),
+        "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
     }
     closing = section("Machine, versions and method", method, facts(setting))
-    return [_phases(report), _classes(report), _differences(worst), closing]
+    return [_phases(report), _classes(report), _differences(worst, report.baseline_name), closing]
 
 
 def _phases(report: Report) -> Markup:
-    sides = {"Engine": report, "PyTorch": report.baseline}
+    sides = {"Engine": report, report.baseline_name: report.baseline}
     whole = max(sum(side.phases_ms.values()) for side in sides.values()) or 1
     bars = ((tag("div", name), stacked_bar(side.phases_ms, whole)) for name, side in sides.items())
     rows: list[list[Child]] = [
@@ -121,22 +128,33 @@ def _phases(report: Report) -> Markup:
     return section("Where the time goes", bars, table(["ms", *sides], rows, "narrow"))
 
 
-def _classes(report: Report) -> Markup | None:
-    if not report.iou:
-        return None
+def _classes(report: Report) -> Markup:
+    """Show each class's IoU, or with no labels how closely it follows the baseline."""
     rows: list[list[Child]] = []
-    for (name, ours), colour in zip(report.iou.items(), report.card.palette, strict=True):
-        theirs = (report.baseline.iou or {}).get(name)
-        change = "-" if ours is None or theirs is None else f"{round(ours - theirs, 2) + 0:+.2f}"
-        bars = (stacked_bar({k: v or 0}, 100) for k, v in (("chosen", ours), ("baseline", theirs)))
+    pairs = zip(report.comparison.classes.items(), report.card.palette, strict=True)
+    for (name, one), colour in pairs:
         label = tag("i", style=f"background:rgb{colour}"), name
-        rows.append([label, bars, number(ours), number(theirs), change])
-    return section(
-        "IoU of each class", table(["Class", "", "Engine", "PyTorch", "Change"], rows, "classes")
-    )
+        if report.iou:
+            ours, theirs = one.iou, one.baseline_iou
+            change = (
+                "-" if ours is None or theirs is None else f"{round(ours - theirs, 2) + 0:+.2f}"
+            )
+            shares = {"chosen": ours, "baseline": theirs}
+            cells = [number(ours), number(theirs), change]
+        else:
+            kept = (
+                100 - 100 * one.lost_pixels / one.baseline_pixels if one.baseline_pixels else None
+            )
+            shares = {"chosen": kept}
+            cells = [number(kept), number(one.logit_error and 100 * one.logit_error)]
+        rows.append([label, (stacked_bar({k: v or 0}, 100) for k, v in shares.items()), *cells])
+    title, head = "IoU of each class", ["Engine", "Baseline", "Change"]
+    if not report.iou:
+        title, head = "Each class against the baseline", ["Pixels kept, %", "Logit error, %"]
+    return section(title, table(["Class", "", *head], rows, "classes"))
 
 
-def _differences(worst: Sequence[Difference]) -> Markup:
+def _differences(worst: Sequence[Difference], other: str) -> Markup:
     def figure(jpeg: bytes, caption: str) -> Markup:
         source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
         return tag("figure", tag("img", src=source, alt=caption), tag("figcaption", caption))
@@ -146,7 +164,7 @@ def _differences(worst: Sequence[Difference]) -> Markup:
         share = f"{100 * found.share:.2g}% of pixels differ" if found.share else "no pixel differs"
         pictures = {
             "Engine": found.engine,
-            "PyTorch": found.baseline,
+            other: found.baseline,
             "Difference, in red": found.difference,
         }
         shown.append(tag("h3", f"{found.name}: {share}"))

@@ -1,9 +1,11 @@
 """A saved baseline: PyTorch's masks and figures, for a target that has no torch.
 
 The file is a zip of `baseline.json` and one PNG mask for each image, named by the image's hash.
+For a few images it also has the logits, as little-endian float32 (classes, height, width).
 """
 
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +17,9 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
-from pidnet_deploy.card import Card, Size, Weights, format_size
+from pidnet_deploy.accuracy.cases import Case
+from pidnet_deploy.accuracy.comparison import Prediction
+from pidnet_deploy.card import Card, Size, Weights, format_size, logits_size
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.evaluation.results import Side
 from pidnet_deploy.images import Mask
@@ -39,26 +43,30 @@ class BaselineWriter:
 
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
-        self._written: set[str] = set()
 
-    def add(self, key: str, mask: Mask) -> None:
-        """Store the mask of the image with this hash."""
-        if key not in self._written:
-            self._written.add(key)
+    def add(self, key: str, prediction: Prediction) -> None:
+        """Store the prediction for the image with this hash."""
+        stored = self._archive.NameToInfo
+        if f"{key}.png" not in stored:
             with self._archive.open(f"{key}.png", "w") as file:
-                Image.fromarray(mask).save(file, "PNG", compress_level=1)
+                Image.fromarray(prediction.mask).save(file, "PNG", compress_level=1)
+        if prediction.logits is not None and f"{key}.logits" not in stored:
+            with self._archive.open(f"{key}.logits", "w") as file:
+                file.write(prediction.logits.astype("<f4").tobytes())
 
     def finish(self, weights: Weights, size: Size | None, figures: Side) -> None:
         """Store what the masks were made from."""
-        manifest = Manifest(FORMAT_VERSION, weights, size, figures)
+        manifest = Manifest(FORMAT_VERSION, weights.without_folders(), size, figures)
         self._archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
 
 
 class SavedBaseline:
     """A baseline file that was made from the engine's own weights, at its size."""
 
+    same_weights = True
+
     def __init__(self, path: Path, card: Card, size: Size | None) -> None:
-        self._path, self._classes = path, len(card.classes)
+        self._path, self._classes, self._size = path, len(card.classes), size
         with self._reading():
             self._archive = ZipFile(path)
             text = self._member(_MANIFEST)
@@ -76,6 +84,17 @@ class SavedBaseline:
             theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
             advice = f"; pass --size {theirs}" * (size is None)
             raise PidnetError(f"{path} was made for an engine of {theirs}, not of {ours}{advice}")
+
+    def predict(self, case: Case) -> Prediction:
+        """Return PyTorch's mask for an image, and its logits if they were saved."""
+        size, member = case.image.shape[:2], f"{case.key}.logits"
+        mask = self.mask(case.key, case.name, size)
+        if not case.with_logits or member not in self._archive.NameToInfo:
+            return Prediction(mask)
+        shape = self._classes, *logits_size(self._size or size)
+        with self._reading():
+            data = self._member(member, 4 * math.prod(shape) + 1)
+            return Prediction(mask, np.frombuffer(data, "<f4").reshape(shape))
 
     def mask(self, key: str, name: str, size: Size) -> Mask:
         """Return PyTorch's mask for the image with this hash."""
@@ -95,9 +114,9 @@ class SavedBaseline:
         """Close the file."""
         self._archive.close()
 
-    def _member(self, name: str) -> bytes:
+    def _member(self, name: str, most: int = 2 * MAX_PIXELS) -> bytes:
         with self._archive.open(name) as file:
-            return file.read(2 * MAX_PIXELS)
+            return file.read(most)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

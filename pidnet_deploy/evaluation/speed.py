@@ -10,6 +10,7 @@ import numpy as np
 
 from pidnet_deploy.engines.base import PHASES, Laps
 from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.load import when_idle
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.results import Side
 from pidnet_deploy.evaluation.timing import Latency, measure
@@ -64,10 +65,13 @@ def _phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[
 
 def time_stream(
     segmenter: Segmenter, images: Sequence[Pixels], seconds: float, latency: Latency
-) -> float:
-    """Return the frames a second of `stream()`."""
-    batch = segmenter.card.batch or 1
-    for calls in (4, max(8, int(1000 * seconds / latency.p50))):  # the first pass warms up
-        start = time.perf_counter()
-        deque(segmenter.stream(itertools.islice(itertools.cycle(images), calls * batch)), 0)
-    return calls * batch / (time.perf_counter() - start)
+) -> tuple[float, bool]:
+    """Return the frames a second of `stream()`, and whether the machine was busy."""
+
+    def rate(calls: int) -> float:
+        frames, start = calls * (segmenter.card.batch or 1), time.perf_counter()
+        deque(segmenter.stream(itertools.islice(itertools.cycle(images), frames)), 0)
+        return frames / (time.perf_counter() - start)
+
+    rate(4)  # warms up
+    return when_idle(lambda: rate(max(8, int(1000 * seconds / latency.p50))))

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pidnet_deploy.accuracy.cases import Case
 from pidnet_deploy.card import Card
 from pidnet_deploy.classes import CITYSCAPES, canonical
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
 from pidnet_deploy.data.layouts import Dataset
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.evaluation.parity import Case
 from pidnet_deploy.files import replacing
 from pidnet_deploy.images import Mask
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pidnet_deploy.accuracy.gate import format_interval
 from pidnet_deploy.card import format_size
 from pidnet_deploy.evaluation.results import Report, Side
 
@@ -29,6 +30,8 @@ def format_report(report: Report) -> str:
     row("backend", lambda side: side.backend)
     row("device", lambda side: side.device)
     row("precision", lambda side: side.precision.upper())
+    if report.busy:
+        rows.append(("machine", "BUSY", "BUSY"))
     row("latency p50, ms", lambda side: number(side.latency_ms.p50))
     for phase, label in PHASE_NAMES.items():
         rows.append((f"  {label}", *(number(side.phases_ms.get(phase)) for side in sides)))
@@ -49,6 +52,7 @@ def format_report(report: Report) -> str:
     return "\n".join(
         [
             f"Engine:   {report.engine} ({report.card.describe()})",
+            *[f"Against:  {report.peer()}"] * bool(report.against),
             f"Data:     {report.data}",
             f"Timed:    a {format_size(report.image_size)} image in host memory to its mask in"
             f" host memory, {report.threads} threads",
@@ -58,7 +62,7 @@ def format_report(report: Report) -> str:
             *(f"{label:<{width}}{ours:>13}{theirs:>13}" for label, ours, theirs in rows),
             "",
             *(f"Note: {note}." for note in report.notes),
-            f"Gate: {report.gate.describe(report.miou_drop is not None)}.",
+            f"Gate: {report.gate.describe(report.comparison)}.",
             f"{'PASS' if report.passed else 'FAIL'}: {verdict(report)}",
         ]
     )
@@ -67,9 +71,12 @@ def format_report(report: Report) -> str:
 def verdict(report: Report) -> str:
     """Say how the engine did, or why it failed."""
     parts = [f"{report.agreement:.3%} of pixels agree"]
+    if (error := report.comparison.logit_error) is not None:
+        parts.append(f"logits are within {100 * error:.2g}%" if error >= 1e-4 else "logits match")
     if report.miou_drop is not None:
         parts.append(
-            f"mIoU changes by {round(-report.miou_drop, 3) + 0:+.3f}, to {number(report.miou)}"
+            f"mIoU is {number(report.miou)}, a drop of {round(report.miou_drop, 3) + 0:.3f}"
+            f" ({format_interval(report.comparison)})"
         )
     if report.speed_up is not None:
         parts.append(

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
+from pidnet_deploy.evaluation.load import when_idle
+
 _ROUNDS = 5
 _MOST_CALLS = 1000
 _SETTLE_SECONDS = 0.03
@@ -19,12 +21,13 @@ class Latency(Struct, frozen=True):
     p99: float
     best: float
     calls: int
+    busy: bool = False  # other programs used the cores, so these figures are not to be relied on
 
     @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Latency":
+    def of(cls, seconds: Sequence[float], busy: bool = False) -> "Latency":
         """Summarise measured calls."""
         p50, p90, p99, best = (1000 * np.percentile(seconds, [50, 90, 99, 0])).tolist()
-        return cls(p50, p90, p99, best, len(seconds))
+        return cls(p50, p90, p99, best, len(seconds), busy)
 
 
 def measure(
@@ -34,7 +37,15 @@ def measure(
 
     The contenders take turns over several rounds, so that a busy spell slows them all alike. Each
     turn opens with untimed calls, while caches refill and the last one's threads stop spinning.
+    A timing that other programs disturb is repeated, or else marked as busy.
     """
+    samples, busy = when_idle(lambda: _sample(calls, seconds, least))
+    return {name: Latency.of(taken, busy) for name, taken in samples.items()}
+
+
+def _sample(
+    calls: Mapping[str, Callable[[], object]], seconds: float, least: int
+) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for round_ in range(1, _ROUNDS + 1):
         for name, call in calls.items():
@@ -48,4 +59,4 @@ def measure(
                 start = time.perf_counter()
                 call()
                 taken.append(time.perf_counter() - start)
-    return {name: Latency.of(taken) for name, taken in samples.items()}
+    return samples

@@ -31,7 +31,7 @@ class Exported:
 
     path: Path
     card: Card
-    error: float  # of the logits against PyTorch's: root mean square, relative; before INT8
+    error: float  # of the worst class's logits against PyTorch's, relative; before INT8
 
     def __fspath__(self) -> str:
         return str(self.path)

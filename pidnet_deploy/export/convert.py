@@ -6,6 +6,8 @@ import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from pidnet_deploy.accuracy.comparison import Comparator, Prediction
+from pidnet_deploy.accuracy.gate import GATES
 from pidnet_deploy.card import Card
 from pidnet_deploy.errors import CheckError
 from pidnet_deploy.export.builder import Builder
@@ -18,9 +20,6 @@ from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.scene import street_scene
 from pidnet_deploy.version import VERSION
 
-# The root-mean-square error of the logits, as a share of their own. Rounding leaves about 1e-6 in
-# FP32 and 1e-3 in FP16, and up to fifty times that with untrained weights.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}
 _DYNAMIC_SIZES = ((192, 256), (129, 203))
 
 
@@ -49,7 +48,9 @@ def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
 
 def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
     """Run a graph beside the unfused model, and return the relative error of its logits."""
-    worst, run = 0.0, open_session(graph)
+    # A network that has had little training is so unsure that rounding alone changes its masks.
+    gate = replace(GATES[card.precision], min_agreement=0, max_class_loss=None)
+    comparator, run = Comparator(card.classes, card.size), open_session(graph)
     for size in [card.size] if card.size else _DYNAMIC_SIZES:
         batch = card.batch or 2
         scenes = np.stack([street_scene(size, seed) for seed in range(min(batch, 2))])
@@ -57,21 +58,17 @@ def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
             expected = model(normalise(torch.from_numpy(scenes), card)).numpy()
         order = np.arange(batch) % 2
         outputs = run(scenes[order])
-        error = _relative_error(outputs[LOGITS], expected[order])
-        if not error <= _TOLERANCE[card.precision]:
+        for pair in zip(outputs[LOGITS], expected[order], strict=True):
+            ours, theirs = (Prediction(each.argmax(0).astype(np.uint8), each) for each in pair)
+            comparator.add(ours, theirs)
+        if failures := gate.failures(comparator.result()):
             raise CheckError(
-                f"the {card.precision.upper()} graph's logits differ from PyTorch's by {error:.2g}"
-                f" of their size (the limit is {_TOLERANCE[card.precision]}); nothing was written"
+                f"the {card.precision.upper()} graph does not match PyTorch:"
+                f" {'; '.join(failures)}; nothing was written"
             )
         if card.output != "logits":
             _check_output(outputs[card.output][-1], outputs[LOGITS][-1])
-        worst = max(worst, error)
-    return worst
-
-
-def _relative_error(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
-    wide = expected.astype(np.float64)
-    return float(np.sqrt(np.square(found - wide).sum() / max(np.square(wide).sum(), 1e-30)))
+    return comparator.result().logit_error or 0.0
 
 
 def _check_output(output: NDArray[np.generic], logits: reference.Logits) -> None:

@@ -9,6 +9,10 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.accuracy.confusion import Confusion
+from pidnet_deploy.accuracy.gate import GATES, Gate
+from pidnet_deploy.accuracy.label_check import check_labels
 from pidnet_deploy.card import Calibration, Card
 from pidnet_deploy.data.labels import LabelReader, Labels
 from pidnet_deploy.data.layouts import Dataset, Sample, spread
@@ -17,19 +21,18 @@ from pidnet_deploy.export.graph import LOGITS
 from pidnet_deploy.export.qdq import to_tensorrt_form
 from pidnet_deploy.export.quantiser import Quantiser
 from pidnet_deploy.export.session import open_session
-from pidnet_deploy.images import Mask, Pixels, to_pixels
+from pidnet_deploy.images import Pixels, to_pixels
 from pidnet_deploy.kernels.mask import decode_mask
 from pidnet_deploy.kernels.reference import Logits
 from pidnet_deploy.kernels.resize import resize_into
 from pidnet_deploy.kernels.workers import Workers, usable_cores
-from pidnet_deploy.metrics import GATES, Confusion, Gate
 from pidnet_deploy.progress import bar
 
 _MOST_IMAGES = 300  # ranges stop moving long before this
 _MOST_HELD_OUT = 24
 _RANKING_IMAGES = 2
 # A few held-out images only estimate what others will show, so they must pass with room to spare.
-_AIM = Gate(0.985, 0.4)
+_AIM = Gate(min_agreement=0.985, max_class_loss=0.2, max_logit_error=0.14, max_miou_drop=0.4)
 # Pooling counts its padding, so what these read changes severalfold with the image's size.
 _SIZE_BOUND = ("pyramid.scales", "pyramid.mix", "pyramid.compress")
 
@@ -55,22 +58,22 @@ def to_int8(
         convs = [name for name in quantiser.convs if card.size or not name.startswith(_SIZE_BOUND)]
         check = _Check(feeder, model, dataset, held_out, seen[0])
         result = quantise(convs)
-        agreement, drop = check(result)
-        if _AIM.failures(agreement, drop) and not card.weights.random:
+        found = check(result)
+        if _AIM.failures(found) and not card.weights.random:
             ranked = _by_sensitivity(feeder, model, quantiser, convs, seen, progress)
             floats = 0
-            while _AIM.failures(agreement, drop) and floats < len(ranked) - 1:
+            while _AIM.failures(found) and floats < len(ranked) - 1:
                 floats = min(max(floats + 1, floats * 3 // 2), len(ranked) - 1)
                 convs = [name for block in ranked[floats:] for name in block]
                 result = quantise(convs)
-                agreement, drop = check(result)
-            if failures := GATES["int8"].failures(agreement, drop):
+                found = check(result)
+            if failures := GATES["int8"].failures(found):
                 raise CheckError(
                     f"INT8 misses its gate even with one block quantised ({'; '.join(failures)});"
                     " calibrate on images like those that the model is for, or use FP16"
                 )
     in_float = tuple(name for name in quantiser.convs if name not in convs)
-    return result, Calibration(len(seen), len(held_out), agreement, drop, in_float)
+    return result, Calibration(len(seen), len(held_out), found.agreement, found.miou_drop, in_float)
 
 
 def _read(samples: Sequence[Sample]) -> Iterator[Pixels]:
@@ -102,17 +105,17 @@ class _Feeder:
         for pixels, group in self.batches(images):
             yield from zip(group, run(pixels)[LOGITS], strict=False)
 
-    def masks(self, model: onnx.ModelProto, images: Iterator[Pixels]) -> Iterator[Mask]:
-        """Return the masks at the images' own sizes."""
+    def predict(self, model: onnx.ModelProto, images: Iterator[Pixels]) -> Iterator[Prediction]:
+        """Return the logits, with the masks at the images' own sizes."""
         for image, logits in self.logits(model, images):
-            yield decode_mask(logits, image.shape[:2], self._workers)
+            yield Prediction(decode_mask(logits, image.shape[:2], self._workers), logits)
 
     def close(self) -> None:
         self._workers.close()
 
 
 class _Check:
-    """Compares a graph's masks with FP32's, on images that calibration never saw."""
+    """Compares a graph with FP32, on images that calibration never saw."""
 
     def __init__(
         self,
@@ -126,28 +129,25 @@ class _Check:
         self._images: Callable[[], Iterator[Pixels]] = lambda: _read(held_out)
         if not held_out:  # all that a single image can offer is its mirror image
             self._images = lambda: (np.ascontiguousarray(image[:, ::-1]) for image in _read([only]))
-        self._expected = list(feeder.masks(model, self._images()))
-        self._labels: list[Labels] = []
-        classes = dict(zip(feeder.card.classes, feeder.card.palette, strict=True))
+        self._expected = list(feeder.predict(model, self._images()))
+        self._labels: Sequence[Labels | None] = [None] * len(self._expected)
+        card = feeder.card
         if dataset.labelled and len(held_out) >= _MOST_HELD_OUT // 2:  # fewer give mIoU as noise
             with suppress(PidnetError):  # labels are not needed, and may be of other classes
-                reader = LabelReader(dataset, classes)
-                labels = [reader.read(sample.mask) for sample in held_out if sample.mask]
-                if all(a.shape == b.shape for a, b in zip(labels, self._expected, strict=True)):
-                    self._labels = labels
+                reader = LabelReader(dataset, dict(zip(card.classes, card.palette, strict=True)))
+                labels = [reader.read_pair(sample)[1] for sample in held_out]
+                scores = Confusion(len(card.classes))
+                for truth, expected in zip(labels, self._expected, strict=True):
+                    scores.add(truth, expected.mask)
+                check_labels(scores, card.classes, "FP32")
+                self._labels = labels
 
-    def __call__(self, model: onnx.ModelProto) -> tuple[float, float | None]:
-        masks = list(self._feeder.masks(model, self._images()))
-        same = sum(np.count_nonzero(a == b) for a, b in zip(masks, self._expected, strict=True))
-        before, after = self._miou(self._expected), self._miou(masks)
-        drop = None if before is None or after is None else before - after
-        return float(same / sum(mask.size for mask in masks)), drop
-
-    def _miou(self, masks: list[Mask]) -> float | None:
-        confusion = Confusion(len(self._feeder.card.classes))
-        for labels, mask in zip(self._labels, masks, strict=False):
-            confusion.add(labels, mask)
-        return confusion.miou()
+    def __call__(self, model: onnx.ModelProto) -> Comparison:
+        comparator = Comparator(self._feeder.card.classes, self._feeder.card.size)
+        found = self._feeder.predict(model, self._images())
+        for image in zip(found, self._expected, self._labels, strict=True):
+            comparator.add(*image)
+        return comparator.result()
 
 
 def _by_sensitivity(

@@ -8,7 +8,7 @@ from pidnet_deploy.card import Card
 from pidnet_deploy.classes import ClassList, read_classes
 from pidnet_deploy.errors import PidnetError, require
 from pidnet_deploy.files import PathLike, output_path, write_bytes
-from pidnet_deploy.models.named import Source, locate
+from pidnet_deploy.models.named import Source, locate, remember
 
 if TYPE_CHECKING:
     from pidnet_deploy.models.network import PIDNet
@@ -31,7 +31,10 @@ def load_model(
     """
     if classes is not None:  # a fault in them need not wait for torch
         read_classes(classes)
-    return build_model(locate(weights, variant, progress=progress), classes)
+    source = locate(weights, variant, progress=progress)
+    model = build_model(source, classes)
+    remember(source.weights, source.file)
+    return model
 
 
 def build_model(source: Source, classes: ClassList | None = None) -> PIDNet:

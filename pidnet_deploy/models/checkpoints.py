@@ -14,6 +14,8 @@ from pidnet_deploy.classes import (
     CITYSCAPES,
     Classes,
     ClassList,
+    as_binary,
+    binary,
     default_classes,
     rename_classes,
     with_colours,
@@ -29,6 +31,7 @@ from pidnet_deploy.models.variants import VARIANTS, Variant, find_variant
 from pidnet_deploy.scene import street_scene
 
 _FIRST, _LAST = "stem.0.conv.weight", "head.scores.conv.weight"
+CLASS_SCORES = ("head.scores.conv.", "detail_head.scores.conv.")  # a row for each class
 _AUXILIARY = ("detail_head.", "boundary_head.")
 
 
@@ -71,10 +74,13 @@ def variant_of(card: Card) -> Variant:
     return find_variant(card.variant).switched(card.network)
 
 
-def _new_card(variant: Variant, classes: Classes, source: Source) -> Card:
-    palette = tuple(classes.values())
+def _new_card(variant: Variant, classes: Classes, source: Source, *, assumed: bool | None) -> Card:
     return Card(
-        variant=variant.name, classes=tuple(classes), palette=palette, weights=source.weights
+        variant=variant.name,
+        classes=tuple(classes),
+        palette=tuple(classes.values()),
+        classes_assumed=assumed,
+        weights=source.weights,
     )
 
 
@@ -82,7 +88,7 @@ def _random(source: Source) -> PIDNet:
     variant = VARIANTS[source.variant or "s"]
     torch.default_generator.manual_seed(0)
     model = PIDNet(variant, len(CITYSCAPES), auxiliary=False)
-    model.card = _new_card(variant, CITYSCAPES, source)
+    model.card = _new_card(variant, CITYSCAPES, source, assumed=None)
     # Untrained activations grow past FP16's range unless BN has real statistics. Those are taken
     # from one pass, with a floor under the variances because pooled maps hardly vary.
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
@@ -128,17 +134,36 @@ def _read(source: Source) -> PIDNet:
         )
     count = len(state[_LAST]) if _LAST in state and state[_LAST].ndim else 1
     check_class_count(count, str(file))
+    one_output = count == 1
+    if one_output:
+        state, count = _with_background(state), 2
     model = PIDNet(variant, count, auxiliary=any(key.startswith(_AUXILIARY) for key in state))
     _check_fit(state, model.state_dict(), {ours: theirs for theirs, ours in names.items()}, file)
     model.load_state_dict(state, strict=False)  # only BN's batch counters can be absent now
 
     if card is None:
-        model.card = _new_card(variant, _classes_of(contents.dataset_meta, count, file), source)
-    elif len(card.classes) == count:
+        named = _classes_of(contents.dataset_meta, count, file)
+        classes = named or (binary() if one_output else default_classes(count))
+        published = source.weights.path is None
+        model.card = _new_card(variant, classes, source, assumed=not (named or published))
+    elif len((card := as_binary(card)).classes) == count:
         model.card = replace(card, weights=source.weights, precision="fp32")
     else:
         raise PidnetError(f"the card of {file} does not describe its tensors")
     return model
+
+
+def _with_background(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Put a logit of 0 before a head's only one.
+
+    The argmax of the two is then that logit's threshold at 0, and their softmax is its sigmoid.
+    """
+    return state | {
+        key: torch.cat([torch.zeros_like(tensor), tensor])
+        for key, tensor in state.items()
+        if key.startswith(CLASS_SCORES) and tensor.shape[:1] == (1,)
+        if tensor.layout == torch.strided
+    }
 
 
 def _is_context(key: str) -> bool:
@@ -194,14 +219,15 @@ def _some(names: list[str], most: int = 6) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
-def _classes_of(meta: dict[str, Any], count: int, file: object) -> Classes:
+def _classes_of(meta: dict[str, Any], count: int, file: object) -> Classes | None:
     try:
         names = msgspec.convert(meta.get("classes") or [], list[str])
         colours = msgspec.convert(meta.get("palette") or [], list[Colour])
     except msgspec.ValidationError as error:
         raise PidnetError(f"the class list in {file} is damaged: {error}") from error
     if not names:
-        return default_classes(count)
-    if len(names) != count:
+        return None
+    fitting = colours if len(colours) == len(names) else [None] * len(names)
+    if len(classes := with_colours(names, fitting, file)) != count:
         raise PidnetError(f"{file} names {len(names)} classes and its head has {count}")
-    return with_colours(names, colours if len(colours) == count else [None] * count, file)
+    return classes

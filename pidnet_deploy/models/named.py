@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pidnet_deploy import cache
+from pidnet_deploy import cache, locations
 from pidnet_deploy.card import PACKAGED, RANDOM, Card, Weights
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, replacing, sha256
@@ -86,7 +86,8 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
     if not file.suffix and not file.exists():
         raise PidnetError(f"{file} is neither a file nor a weights name ({', '.join(NAMES)})")
     data = read_bytes(file)
-    return Source(Weights(printable(file.name), sha256(data), _portable(file)), variant, file, data)
+    name = printable(file.name)
+    return Source(Weights(name, sha256(data), name), variant, file, data)
 
 
 def find_original(card: Card, artefact: Path, weights: PathLike | None, progress: bool) -> Source:
@@ -107,26 +108,25 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
         )
     places: list[PathLike] = [wanted.name]
     if wanted.path is not None:
-        places = [_expand(wanted.path), artefact.parent / wanted.name, Path(wanted.name)]
-    state = "are no longer"
+        beside = _expand(wanted.path), artefact.parent / wanted.name, Path(wanted.name)
+        places = [*locations.recall(wanted.sha256), *beside]
+    state = f"were not found as {wanted.name}, here or beside it"
     for place in places:
         if isinstance(place, str) or Path(place).is_file():
             source = locate(place, card.variant, progress=progress)
             if source.weights.sha256 == wanted.sha256:
                 return source
-            state = "have been replaced"
+            state = f"have been replaced at {place}"
     raise PidnetError(
-        f"the weights of {artefact} (SHA-256 {wanted.sha256[:12]}) {state} at"
-        f" {wanted.path or wanted.name}; pass --weights FILE, or a saved --baseline"
+        f"the weights of {artefact} (SHA-256 {wanted.sha256[:12]}) {state}; pass --weights FILE, or"
+        " a saved --baseline"
     )
 
 
-def _portable(file: Path) -> str:
-    """Keep the user's name out of files that they may share."""
-    path = file.resolve()
-    with suppress(ValueError, RuntimeError):
-        path = "~" / path.relative_to(Path.home().resolve())
-    return printable(path.as_posix())
+def remember(weights: Weights, file: Path | None = None) -> None:
+    """Note where a checkpoint is on this machine: at `file`, or where an older card says."""
+    if weights.path and (file or weights.path != weights.name):
+        locations.remember(weights.sha256, file or _expand(weights.path))
 
 
 def _expand(path: str) -> Path:

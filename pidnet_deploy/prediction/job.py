@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from pidnet_deploy.errors import CheckError, PidnetError
-from pidnet_deploy.images import Pixels, to_pixels
+from pidnet_deploy.images import Pixels
 from pidnet_deploy.kernels.workers import usable_cores
 from pidnet_deploy.prediction.outputs import Outputs, Target
 from pidnet_deploy.prediction.overlap import Behind, Feed, ahead
@@ -57,7 +57,7 @@ class Job:
 
     def _images(self, targets: list[Target]) -> None:
         under_way: deque[Target] = deque()
-        reads = ahead(lambda target: to_pixels(target.source.place), targets, self._threads)
+        reads = ahead(Target.read_image, targets, self._threads)
         meter = bar(
             "Segmenting", self._progress and bool(targets), total=len(targets), unit="image"
         )
@@ -100,7 +100,7 @@ class Job:
         reader = VideoReader(source, self._threads)
         with ExitStack() as stack:
             video = stack.enter_context(
-                closing(VideoWriter(target.overlay, reader.rate, self._threads, target.mark))
+                closing(VideoWriter(target.overlay, reader.rate, self._threads, target.comment))
             )
             encoder, writers = (stack.enter_context(closing(Behind(n))) for n in (1, self._threads))
             feed = stack.enter_context(closing(Feed(reader.frames(), source.live)))
@@ -146,6 +146,8 @@ class Job:
 
     def _begin(self, target: Target) -> None:
         """Note an input whose first mask is ready."""
-        self._first = self._first or time.perf_counter()
+        if self._first is None:
+            self._outputs.write_legend()
+            self._first = time.perf_counter()
         if len(self.written) < 8:
             self.written += [target.mask] * self._masks + [target.overlay] * self._overlay

@@ -9,6 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Literal
 
+from pidnet_deploy.addresses import STREAM, looks_like_an_address, public_part
 from pidnet_deploy.data.layouts import files_in
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import kind_of
@@ -19,7 +20,6 @@ VIDEO_SUFFIXES = {
     for suffix in "3gp avi flv gif h264 h265 m2ts m4v mkv mov mp4 mpeg mpg mts ts webm wmv".split()
 }
 _STILL = SUFFIXES | {".avif", ".heic", ".heif"}  # those three are refused by name, not skipped
-_STREAM = re.compile(r"(rtsps?|rtmps?|rtp|srt|tcp|udp)://", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,7 @@ class Source:
         return self.kind in ("camera", "stream")
 
     def __str__(self) -> str:
-        if self.kind == "stream":  # its user, password, path and query may all be secret
-            scheme, _, rest = self.place.partition("://")
-            return f"{scheme}://{re.split('[/?]', rest.rpartition('@')[2])[0]}"
-        return self.place
+        return public_part(self.place) if self.kind == "stream" else self.place
 
 
 def find_sources(
@@ -70,9 +67,10 @@ def find_sources(
 
 def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
     path, wanted = Path(argument), _STILL | VIDEO_SUFFIXES
-    if _STREAM.match(argument):
-        return [Source("stream", argument, Path("stream"))]
-    if re.match("https?://", argument, re.IGNORECASE):
+    if STREAM.match(argument.strip()):
+        scheme, _, rest = argument.strip().partition(":")
+        return [Source("stream", f"{scheme.lower()}:{rest}", Path("stream"))]
+    if re.match(r"\s*https?://", argument, re.IGNORECASE):
         raise PidnetError("HTTP is not read; download the file, or pass the camera's rtsp address")
     if camera := re.fullmatch(r"(?:/dev/video)?([0-9]{1,3})", argument):
         if not (os.path.isfile(argument) or os.path.isdir(argument)):
@@ -83,6 +81,11 @@ def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
         files = [(file, file.relative_to(path)) for file in files_in(path, wanted)]
     elif os.path.exists(argument):
         return [_file(path, Path(path.name))]
+    elif looks_like_an_address(argument) and not glob.glob(argument, recursive=True):
+        raise PidnetError(
+            f"{public_part(argument)} is neither a file nor a stream; a stream's address starts"
+            " with rtsp://, rtmp://, rtp://, srt://, tcp:// or udp://"
+        )
     elif glob.has_magic(argument):  # type: ignore[attr-defined, unused-ignore]
         matches = [*map(Path, sorted(glob.glob(argument, recursive=True)))]
         files = [(f, Path(f.name)) for f in matches if f.suffix.lower() in wanted and f.is_file()]

@@ -11,7 +11,6 @@ from pidnet_deploy.models.named import Source
 from pidnet_deploy.models.variants import Variant
 
 _log = logging.getLogger(__name__)
-_SCORES = ("head.scores.conv.", "detail_head.scores.conv.")
 
 
 class Start:
@@ -34,7 +33,7 @@ class Start:
         theirs = {canonical(name): index for index, name in enumerate(self._classes)}
         unnamed = are_numbers(classes) or are_numbers(self._classes)
         order = [theirs.get(canonical(name)) for name in classes]
-        for key in [key for key in state if key.startswith(_SCORES)]:
+        for key in [key for key in state if key.startswith(checkpoints.CLASS_SCORES)]:
             if None not in order and not unnamed:
                 state[key] = state[key][order]
             elif not (unnamed and len(classes) == len(self._classes)):
@@ -44,8 +43,8 @@ class Start:
 
         new = [key for key in own if key not in fitting and "num_batches" not in key]
         _log.info("Starting from %s.", self._name)
-        if self._classes and _SCORES[0] + "weight" in new:
+        if self._classes and checkpoints.CLASS_SCORES[0] + "weight" in new:
             _log.info("It has other classes, so the last layer of each head is replaced.")
-            new = [key for key in new if not key.startswith(_SCORES)]
+            new = [key for key in new if not key.startswith(checkpoints.CLASS_SCORES)]
         if new:
             _log.info("These layers are new: %s.", ", ".join(checkpoints.parts(new, fitting)))

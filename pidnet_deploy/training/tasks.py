@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pidnet_deploy.accuracy.confusion import Confusion
 from pidnet_deploy.card import METADATA_KEY, Card, Size, Weights, format_size
 from pidnet_deploy.classes import read_classes
 from pidnet_deploy.data.labels import LabelReader, discover_classes
@@ -22,7 +23,6 @@ from pidnet_deploy.files import sha256
 from pidnet_deploy.images import Pixels, to_pixels
 from pidnet_deploy.kernels.mask import decode_mask
 from pidnet_deploy.kernels.workers import Workers, usable_cores
-from pidnet_deploy.metrics import Confusion
 from pidnet_deploy.models.classifier import Classifier
 from pidnet_deploy.models.layers import Head
 from pidnet_deploy.models.network import PIDNet, normalise
@@ -115,6 +115,7 @@ class Segmentation(Task):
             variant=variant.name,
             classes=self.classes,
             palette=tuple(classes.values()),
+            classes_assumed=False,
             size=seen.usual_size,
             weights=Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
             network=recipe.network,

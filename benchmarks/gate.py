@@ -1,0 +1,72 @@
+"""How often the gate is right on a few frames: `python -m benchmarks.gate DATA`.
+
+The truth for an engine is its drop on all of CamVid val. Every run of neighbouring frames is then
+judged alone, as `pidnet-deploy --max-miou-drop 0.5` would judge it.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import publish
+from pidnet_deploy import Segmenter, export_onnx, load_model
+from pidnet_deploy.accuracy.budget import Budget
+from pidnet_deploy.accuracy.cases import Case, Cases
+from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.classes import CAMVID
+from pidnet_deploy.data.layouts import open_dataset
+
+SIZE = (360, 480)
+SMALLER = ((328, 440), (296, 400), (272, 360))
+FRAMES = (2, 4, 12, 40)
+GATE = Budget(max_miou_drop=0.5).gate("int8", [*CAMVID], labels_decide=True)
+
+
+def masks(cases: list[Case], model: object, **options: object) -> list[Prediction]:
+    with Segmenter(model, **options) as segmenter:
+        return [Prediction(result.mask) for result in segmenter.stream(c.image for c in cases)]
+
+
+def compare(images: list[tuple]) -> Comparison:
+    comparator = Comparator([*CAMVID], SIZE)
+    for image in images:
+        comparator.add(*image)
+    return comparator.result()
+
+
+def rows(name: str, weights: str, data: Path, work: Path) -> Iterator[list[str]]:
+    cases = [*Cases(open_dataset(data / "camvid"), load_model(weights).card, SIZE)]
+    int8 = export_onnx(weights, work / "s.onnx", size=SIZE, precision="int8", calib=data / "camvid")
+    engines = {"INT8": masks(cases, int8)}
+    engines |= {f"{h}x{w}": masks(cases, weights, size=(h, w)) for h, w in SMALLER}
+    expected = masks(cases, weights)
+    for engine, found in engines.items():
+        images = [*zip(found, expected, (case.labels for case in cases), strict=True)]
+        whole = compare(images)
+        low, high = whole.miou_drop_interval
+        cells, covered = [], []
+        for count in FRAMES:
+            runs = [compare(images[n : n + count]) for n in range(len(images) - count + 1)]
+            cells.append(f"{np.mean([not GATE.failures(run) for run in runs]):.0%}")
+            bounds = (run.miou_drop_interval for run in runs)
+            covered += [least <= whole.miou_drop <= most for least, most in bounds]
+        drop = f"{whole.miou_drop:.2f} ({low:.2f} to {high:.2f})"
+        yield [f"{name}, {engine}", drop, *cells, f"{np.mean(covered):.0%}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    data = parser.parse_args().data
+    head = ["Engine", "Drop on all 101", *(f"Passes on {n}" for n in FRAMES), "Interval holds it"]
+    weights = {"Packaged": "camvid", "Reference": str(data / "reference" / "camvid_s.pt")}
+    with tempfile.TemporaryDirectory() as work:
+        found = [row for pair in weights.items() for row in rows(*pair, data, Path(work))]
+    print(publish.table(head, found))
+
+
+if __name__ == "__main__":
+    main()
