@@ -5,6 +5,7 @@ judged alone, as `pidnet-deploy --max-miou-drop 0.5` would judge it.
 """
 
 import argparse
+import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from pidnet_deploy.accuracy.cases import Case, Cases
 from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
 from pidnet_deploy.classes import CAMVID
 from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.files import write_bytes
 
 SIZE = (360, 480)
 SMALLER = ((328, 440), (296, 400), (272, 360))
@@ -65,7 +67,8 @@ def main() -> None:
     weights = {"Packaged": "camvid", "Reference": str(data / "reference" / "camvid_s.pt")}
     with tempfile.TemporaryDirectory() as work:
         found = [row for pair in weights.items() for row in rows(*pair, data, Path(work))]
-    print(publish.table(head, found))
+    write_bytes(publish.GATE, json.dumps([head, *found], indent=1).encode())
+    publish.main()
 
 
 if __name__ == "__main__":

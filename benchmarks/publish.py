@@ -13,6 +13,7 @@ from pidnet_deploy.files import write_bytes
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 TRAINING = RESULTS.with_name("training.json")
 INTERFACES = RESULTS.with_name("interfaces.json")
+GATE = RESULTS.with_name("gate.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
 RATIOS = (  # the peer, its precision if it has several, and ours
@@ -126,15 +127,13 @@ def training(results: Row) -> str:
 def sections(results: Row) -> dict[str, str]:
     machine, rows = Machine(**results["machine"]), results["rows"]
     tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
+    tables = json.loads(INTERFACES.read_text()) | {"gate": json.loads(GATE.read_text())}
     return {
         "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
         "details": "\n\n".join(map(details, rows.values())),
         "tools": table(["Command", "Seconds"], tools),
         "training": training(json.loads(TRAINING.read_text())),
-        **{
-            name: table(rows[0], rows[1:])
-            for name, rows in json.loads(INTERFACES.read_text()).items()
-        },
+        **{name: table(rows[0], rows[1:]) for name, rows in tables.items()},
     }
 
 

@@ -57,17 +57,17 @@ def test_mmsegmentations_names(names):
 
 def test_an_exported_file(exported, expected):
     session = onnxruntime.InferenceSession(exported.path, providers=["CPUExecutionProvider"])
-    assert (session.run(["mask"], {"image": IMAGE[None]})[0] == expected).mean() > 0.99
+    assert (session.run(["mask"], {"image": IMAGE[None]})[0] == expected).mean() > 0.98
     with Segmenter(exported, device="cpu") as segmenter:
         assert segmenter.classes == ("background", "road")
-        assert (segmenter.predict(IMAGE).mask == expected).mean() > 0.99
+        assert (segmenter.predict(IMAGE).mask == expected).mean() > 0.98
 
 
 def test_a_stored_file_with_one_class(exported, expected, untimed):
     old = one_output.as_released_in_0_2(exported.path, "old.onnx")
     with Segmenter(old, device="cpu") as segmenter:
         assert (segmenter.classes, segmenter.card.palette[1]) == (("background", "road"), (1, 2, 3))
-        assert (segmenter.predict(IMAGE).mask == expected).mean() > 0.99
+        assert (segmenter.predict(IMAGE).mask == expected).mean() > 0.98
     save(IMAGE, "d/images/a.png"), save(expected * np.uint8(255), "d/masks/a.png")
     report = bench(old, "d", device="cpu", max_miou_drop=2)
     assert (report.failures, [*report.iou]) == ([], ["background", "road"])

@@ -1,4 +1,4 @@
-"""How far an engine may stray from its baseline. docs/gate.md gives the reason for each limit."""
+"""How far an engine may stray from its baseline. docs/gate.md explains each limit."""
 
 import math
 from collections.abc import Iterator, Sequence

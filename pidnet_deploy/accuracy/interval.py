@@ -17,7 +17,7 @@ from pidnet_deploy.data.labels import Labels
 
 # Student's t for a two-sided 95% interval, by the number of runs.
 _STUDENT = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
-_FLOOR = 0.28  # of the change, for one image; docs/gate.md gives the coverage that this reaches
+_FLOOR = 0.28  # of the change, for one image; benchmarks/gate.py measures the coverage
 _UNRELATED_MIOU = 50  # between the labels of two images that have nothing to do with each other
 
 
