@@ -81,6 +81,7 @@ def test_only_the_damaged_classes_are_named(engines, capsys):
     graph = Graph(engines["fp32"])
     graph.lower_bias([PEDESTRIAN, BICYCLIST], 1000)
     assert command("bench", "--engine", graph.save("bad.onnx"), "--device", "cpu") == 1
+    assert run("bad.onnx", "fp32", None, max_logit_error=1e4).passed  # as its masks are right
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert {name for name in CAMVID if f" {name}" in verdict} == {"pedestrian", "bicyclist"}
 

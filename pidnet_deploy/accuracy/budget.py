@@ -29,10 +29,15 @@ class Budget:
     min_agreement: float | None = None
     max_class_drop: ClassDrops | None = None
     min_miou: float | None = None
+    max_logit_error: float | None = None
 
     def __post_init__(self) -> None:
         if self.min_agreement is not None and not _within(self.min_agreement, 1):
             raise PidnetError(f"--min-agreement is a share, from 0 to 1, not {self.min_agreement}")
+        if self.max_logit_error is not None and not _within(self.max_logit_error, math.inf):
+            raise PidnetError(
+                f"--max-logit-error is a share, such as 0.17, not {self.max_logit_error}"
+            )
         for option, points in self._label_limits():
             if not _within(points, 100):
                 raise PidnetError(f"{option} is in points, from 0 to 100, not {points}")
@@ -85,6 +90,8 @@ class Budget:
             if self.min_agreement < GATES[precision].min_agreement:
                 gate = _for_agreement(self.min_agreement)
             gate = replace(gate, min_agreement=float(self.min_agreement))
+        if self.max_logit_error is not None:
+            gate = replace(gate, max_logit_error=float(self.max_logit_error))
         drop = GATES[precision].max_miou_drop if self.max_miou_drop is None else self.max_miou_drop
         return replace(
             gate,

@@ -110,6 +110,7 @@ def _bench(arguments: Namespace) -> int:
             max_class_drop=arguments.max_class_drop,
             min_miou=arguments.min_miou,
             min_agreement=arguments.min_agreement,
+            max_logit_error=arguments.max_logit_error,
             scales=arguments.scales,
             flip=arguments.flip,
             submission=arguments.submission,

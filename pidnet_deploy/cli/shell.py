@@ -162,6 +162,12 @@ def add_gate_options(parser: Parser, drop: str, agreement: str) -> None:
     )
     add("--min-miou", type=float, metavar="X", help="a floor, in percent (default: none)")
     add("--min-agreement", type=float, metavar="X", help=f"from 0 to 1 (default: {agreement})")
+    add(
+        "--max-logit-error",
+        type=float,
+        metavar="X",
+        help="for each class, as a share of the logits' size (default: follows --min-agreement)",
+    )
 
 
 def _class_drop(text: str) -> tuple[str | None, float]:

@@ -54,6 +54,7 @@ def deploy(
     max_class_drop: ClassDrops | None = None,
     min_miou: float | None = None,
     min_agreement: float | None = None,
+    max_logit_error: float | None = None,
     variant: str | None = None,
     classes: ClassList | None = None,
     device: str | int | None = None,
@@ -67,7 +68,7 @@ def deploy(
     Each step goes to the `pidnet_deploy` logger, at INFO. If nothing fits, the outcome has not
     `passed`.
     """
-    budget = Budget(max_miou_drop, min_agreement, max_class_drop, min_miou)
+    budget = Budget(max_miou_drop, min_agreement, max_class_drop, min_miou, max_logit_error)
     check_seconds(seconds)
     check_threads(threads)
     sizes = [*dict.fromkeys(map(checked_size, sizes))]
@@ -110,6 +111,7 @@ def deploy(
         split=split,
         against=against and Path(against),
         min_agreement=gate.min_agreement,
+        max_logit_error=gate.max_logit_error,
         baseline_size=format_size(contest.baseline.size) if sizes[1:] else None,
     )
     for candidate in candidates:

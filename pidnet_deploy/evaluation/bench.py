@@ -49,6 +49,7 @@ def bench(
     max_class_drop: ClassDrops | None = None,
     min_miou: float | None = None,
     min_agreement: float | None = None,
+    max_logit_error: float | None = None,
     scales: Sequence[float] = (1.0,),
     flip: bool = False,
     submission: PathLike | None = None,
@@ -64,7 +65,7 @@ def bench(
     `max_class_drop` is a number, or a dict by class name whose key None stands for the others.
     `baseline_size` runs PyTorch at another size than the engine's, and `gallery` collects pictures.
     """
-    budget = Budget(max_miou_drop, min_agreement, max_class_drop, min_miou)
+    budget = Budget(max_miou_drop, min_agreement, max_class_drop, min_miou, max_logit_error)
     check_seconds(seconds)
     if not 1 <= len(scales) <= 16 or not all(0.1 <= scale <= 4 for scale in scales):
         raise PidnetError("--scales takes up to 16 factors, from 0.1 to 4")
