@@ -43,7 +43,7 @@ def plain_onnx(weights: str, variant: str, size: Size, file: Path) -> Path:
             return self.model(x.half()).float()
 
     names = {"input_names": ["x"], "output_names": ["y"], "external_data": False, "verbose": False}
-    torch.onnx.export(Half().eval(), (torch.zeros(1, 3, *size),), file, opset_version=19, **names)
+    torch.onnx.export(Half().eval(), (torch.zeros(1, 3, *size),), file, opset_version=18, **names)
     return file
 
 

@@ -1,5 +1,7 @@
 """The `onnxruntime` backend, on the CPU or through its CUDA provider."""
 
+import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,13 @@ from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Laps, Request
 from pidnet_deploy.engines.host import HostEngine
 from pidnet_deploy.errors import PidnetError, install_hint, require, summary
-from pidnet_deploy.export.graph import IMAGE, LOGITS
+from pidnet_deploy.export.graph import IMAGE, LOGITS, lower_opset
 from pidnet_deploy.export.half import to_fp16
 from pidnet_deploy.kernels.reference import Logits
 
-_CUDA = "CUDAExecutionProvider"
+_log = logging.getLogger(__name__)
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_SIZE_OPERATORS = ("Shape", "Concat")  # which compute a dynamic graph's sizes, best on the CPU
 
 
 class OnnxRuntimeEngine(HostEngine):
@@ -26,7 +30,7 @@ class OnnxRuntimeEngine(HostEngine):
         graph, card = artefact.network
         super().__init__(card, request)
         self.precision = card.precision
-        providers: list[Any] = ["CPUExecutionProvider"]
+        providers: list[Any] = [_CPU]
         if request.gpu is None:
             if card.precision == "fp16":  # the CPU provider widens FP16 convs
                 self.precision = "fp32"
@@ -39,6 +43,7 @@ class OnnxRuntimeEngine(HostEngine):
             if hasattr(runtime, "preload_dlls"):
                 runtime.preload_dlls()
             providers.insert(0, (_CUDA, {"device_id": request.gpu, "use_tf32": 0}))
+            lower_opset(graph)
             if (card.precision, request.precision) == ("fp32", "fp16"):
                 to_fp16(graph)
                 self.precision = "fp16"
@@ -48,6 +53,8 @@ class OnnxRuntimeEngine(HostEngine):
         options.intra_op_num_threads = request.threads
         # Otherwise its threads spin after each run, on the cores that the mask kernel needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if request.gpu is not None:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
             self._session = runtime.InferenceSession(
                 graph.SerializeToString(), options, providers=providers, enable_fallback=False
@@ -60,6 +67,13 @@ class OnnxRuntimeEngine(HostEngine):
             raise PidnetError(
                 "ONNX Runtime could not start CUDA; check that its CUDA and cuDNN are installed"
             )
+        if request.gpu is not None and (left := _operators_on_cpu(self._session)):
+            _log.warning(
+                "ONNX Runtime %s has no CUDA kernel for %s. They run on the CPU, which is slow;"
+                " upgrade onnxruntime-gpu, or choose another backend",
+                runtime.__version__,
+                ", ".join(f"{count} {kind} nodes" for kind, count in left.items()),
+            )
 
     def logits(self, batch: NDArray[np.uint8], laps: Laps) -> Logits:
         try:
@@ -67,3 +81,16 @@ class OnnxRuntimeEngine(HostEngine):
         except Exception as error:
             raise PidnetError(f"ONNX Runtime failed on {self.device}: {summary(error)}") from error
         return logits
+
+
+def _operators_on_cpu(session: Any) -> Counter[str]:
+    """Count the network's nodes that the CPU provider was given. Older releases do not tell."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return Counter()
+    return Counter(
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name == _CPU
+        for node in part.get_nodes()
+        if node.op_type not in _SIZE_OPERATORS
+    )

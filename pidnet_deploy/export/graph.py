@@ -15,7 +15,8 @@ from pidnet_deploy.errors import PidnetError, summary
 
 IMAGE, LOGITS = "image", "logits"
 PLANES = "planes"  # the input of DeepStream's form
-IR_VERSION, OPSET = 10, 19  # the newest that TensorRT 10.3 and every current runtime read
+IR_VERSION = 10  # the newest that TensorRT 10.3 and every current runtime read
+OPSET = 18  # older CUDA providers of ONNX Runtime leave opset 19's Resize to the CPU
 
 
 def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
@@ -72,6 +73,20 @@ def declare(model: onnx.ModelProto, card: Card) -> None:
     model.doc_string = card.notice() or ""
     others = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, others | {METADATA_KEY: card.to_json()})
+
+
+def lower_opset(model: onnx.ModelProto) -> None:
+    """Relabel a file of opset 19, as releases up to 0.2.0 wrote, as opset 18.
+
+    Opset 19 only added types and attributes to our operators. A graph that uses one keeps it.
+    """
+    for entry in model.opset_import:
+        if (entry.domain, entry.version) == ("", 19):
+            entry.version = OPSET
+            try:
+                onnx.checker.check_model(model, full_check=True)
+            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+                entry.version = 19
 
 
 def cut_at_logits(model: onnx.ModelProto) -> None:
