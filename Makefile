@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 EXTRAS := dev
 ifneq ($(HAS_GPU),)
-EXTRAS := dev,tensorrt
+EXTRAS := dev,tensorrt$(shell nvidia-smi | grep -q 'CUDA Version: 12' && echo -cu12)
 endif
 
 .PHONY: demo test test-gpu bench lint ptx
