@@ -14,6 +14,8 @@ address, source, target = sys.argv[1:4]
 model = sys.argv[4] if sys.argv[4:] else "pidnet_s"
 client = grpc.InferenceServerClient(address)
 config = client.get_model_config(model).config
+if "mask" not in [output.name for output in config.output]:
+    sys.exit(f"{model} serves no mask; export it with pidnet-export --triton DIR --output mask")
 
 image = ImageOps.exif_transpose(Image.open(source)).convert("RGB")
 height, width, _ = config.input[0].dims  # -1 where the size is dynamic

@@ -4,6 +4,7 @@ import configparser
 import csv
 import json
 import runpy
+import shlex
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from google.protobuf import text_format
@@ -103,6 +105,31 @@ def test_a_triton_repository_and_its_client(monkeypatch, capsys):
     assert [file.name for file in (folder / "1").iterdir()] == ["model.onnx"]
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("output", ["mask", "probabilities", "logits"])
+def test_a_repositorys_plan_has_the_outputs_of_its_config(output, capsys, monkeypatch):
+    export("--triton", "models", "--output", output, "--batch-size", "9")
+    printed = shlex.split(
+        capsys.readouterr().out.partition("pidnet-build-engine")[2].split("\n")[0]
+    )
+    assert printed[1:] == ["--output", output, "--max-shape", "9x120x160"]
+    folder, other = Path("models/pidnet_s").resolve(), "mask" if output == "logits" else "logits"
+    config = text_format.Parse(
+        (folder / "configs" / "tensorrt.pbtxt").read_text("utf-8"), model_config_pb2.ModelConfig()
+    )
+
+    def outputs_of(*arguments, plan=folder / "1" / "model.plan"):
+        assert command("build_engine", *arguments) == 0
+        return {"logits", json.loads(Path(f"{plan}.json").read_text("utf-8"))["output"]}
+
+    assert outputs_of(*printed) == {tensor.name for tensor in config.output}
+    assert outputs_of(printed[0], "-o", "mine.plan", plan="mine.plan") == {"logits"}
+    assert f"--output {output}" in refused(capsys, "build_engine", *printed, "--output", other)
+    assert "--max-shape 9x120x160" in refused(capsys, "build_engine", printed[0])
+    monkeypatch.chdir(folder / "1")
+    assert outputs_of("--max-shape", "9x120x160") == {tensor.name for tensor in config.output}
+
+
 @pytest.mark.parametrize("flags", [[], ["--fp16"]])
 def test_deepstreams_form_under_nvinfers_rules(flags, capsys):
     export("--deepstream", "ds", *flags)
@@ -116,6 +143,7 @@ def test_deepstreams_form_under_nvinfers_rules(flags, capsys):
     )
 
     model = Path("ds", settings["onnx-file"])
+    assert "Split" not in {node.op_type for node in onnx.load(model).graph.node}
     session = onnxruntime.InferenceSession(model)
     [planes], [output] = session.get_inputs(), session.get_outputs()
     assert (output.name, output.type) == (settings["output-blob-names"], "tensor(float)")

@@ -1,4 +1,7 @@
-"""bare_tensorrt.py MODEL.plan IMAGE MASK.png: a fixed-size plan, with no code of ours."""
+"""bare_tensorrt.py MODEL.plan IMAGE MASK.png: a fixed-size plan, with no code of ours.
+
+Build the plan with `pidnet-build-engine --output mask`.
+"""
 
 import sys
 from importlib import import_module
@@ -24,6 +27,8 @@ checked(driver.cuInit(0))  # first, because TensorRT can crash where there is no
 checked(driver.cuCtxPushCurrent(checked(driver.cuDevicePrimaryCtxRetain(0))))
 runtime = trt.Runtime(logger := trt.Logger())
 engine = runtime.deserialize_cuda_engine(Path(model).read_bytes()) or sys.exit("rebuild the plan")
+if "mask" not in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+    sys.exit(f"{model} has no mask; build it with pidnet-build-engine --output mask")
 context, stream = engine.create_execution_context(), checked(driver.cuStreamCreate(0))
 
 kinds = {"image": np.uint8, "mask": np.uint8, "logits": np.float32}

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
-from pidnet_deploy.card import format_size
+from pidnet_deploy.card import Output, format_size
 from pidnet_deploy.cli import shell
 from pidnet_deploy.engines.build import build_cpu_engine, build_engine
 from pidnet_deploy.engines.plan import card_path, details
@@ -20,6 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("onnx", nargs="?", metavar="FILE.onnx", help="default: the only one in this folder")
     shell.add_precision_options(parser, "as the ONNX file does")
+    add(
+        "--output",
+        type=str.lower,
+        choices=get_args(Output),
+        help="what the plan computes beside the logits, for programs that do not use Segmenter"
+        " (default: logits; in a Triton repository, what its config lists)",
+    )
     add("-o", dest="file", metavar="FILE", help="default: the ONNX file's name, with .plan")
     for flag, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
         add(
@@ -72,6 +80,7 @@ def _build(arguments: Namespace) -> int:
         arguments.file,
         precision=arguments.precision,
         calib=arguments.calib,
+        output=arguments.output,
         min_shape=arguments.min_shape,
         opt_shape=arguments.opt_shape,
         max_shape=arguments.max_shape,
@@ -85,6 +94,12 @@ def _build(arguments: Namespace) -> int:
     plan = details(done.card)
     print(f"Wrote {done.path} and {card_path(done.path).name}: {done.card.describe()}")
     print(f"Built by {plan.module} {plan.version} for {plan.target}.")
+    if done.card.output == "logits":
+        print(
+            "It ends at the logits, and Segmenter makes the mask. For other programs: --output mask"
+        )
+    else:
+        print(f"It outputs the {done.card.output} and the logits.")
     if arguments.calib and done.card.calibration:
         print(done.card.calibration.describe())
     if plan.minimum != plan.maximum:

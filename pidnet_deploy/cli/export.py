@@ -92,7 +92,8 @@ def _for_triton(export: "partial[Exported]", arguments: Namespace) -> tuple[Expo
     done = write_triton(export, arguments.triton, most)
     serve = f"tritonserver --model-repository {shell.quote(arguments.triton)}"
     height, width = done.card.size or (1088, 2048)
-    build = f"pidnet-build-engine {shell.quote(done.path)} --max-shape {most}x{height}x{width}"
+    options = f"--output {done.card.output} --max-shape {most}x{height}x{width}"
+    build = f"pidnet-build-engine {shell.quote(done.path)} {options}"
     return done, [
         f"Next: {serve}",
         f"  or, for TensorRT, with the server's own release: {build}",

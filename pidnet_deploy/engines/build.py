@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
-from pidnet_deploy.card import Card, Plan
+from pidnet_deploy.card import Card, Output, Plan, Shape, format_size
 from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.engines import trt
 from pidnet_deploy.engines.devices import parse_device
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _MAX_WORKSPACE_MIB = 2**22
+_LARGE_TENSORS_FROM = (10, 11)  # before this release of TensorRT, one holds under 2**31 values
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def build_engine(
     *,
     precision: Literal["fp32", "fp16", "int8"] | None = None,
     calib: PathLike | Dataset | None = None,
+    output: Output | None = None,
     min_shape: Given = None,
     opt_shape: Given = None,
     max_shape: Given = None,
@@ -69,9 +71,12 @@ def build_engine(
         path: The file to write; by default the ONNX file's name with `.plan`.
         precision: By default the ONNX file's.
         calib: To make INT8 from an FP32 file, a folder of images to calibrate on.
+        output: What the plan computes beside the logits. By default it ends at the logits, which
+            are all that `Segmenter` needs, whatever the ONNX file outputs. The `model.plan` of a
+            Triton repository gets the output that its config lists.
         min_shape: For a dynamic file, (height, width) or (batch, height, width).
         opt_shape: The shape that the plan is tuned for.
-        max_shape: The largest shape, which sets the memory that the plan takes.
+        max_shape: The largest shape.
         workspace_mib: The most scratch memory that a layer may use.
         device: The GPU to build for.
         timing_cache: A file of kernel timings to read and update, in place of the cached one.
@@ -84,6 +89,7 @@ def build_engine(
     from pidnet_deploy.export.half import to_fp16
     from pidnet_deploy.export.outputs import add_outputs
     from pidnet_deploy.export.qdq import to_tensorrt_form
+    from pidnet_deploy.export.splits import separate_convs
 
     source = as_path(onnx, "the ONNX file")
     graph, card = _read(source)
@@ -100,6 +106,7 @@ def build_engine(
     if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
         raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")
     profile = resolve_profile(card, min_shape, opt_shape, max_shape)
+    card = replace(card, output=_choose_output(output, path, profile[2]))
 
     library, gpu = _choose_builder(device, rtx or bool(sm))
     if library.rtx and "int8" in (precision, card.precision):
@@ -111,22 +118,27 @@ def build_engine(
         raise PidnetError(
             "TensorRT-RTX times no kernels while building; leave the timing cache out"
         )
+    _check_tensor_size(library, card, profile[2])
     targets = sorted({*sm})
     if library.rtx and gpu and not targets:
         targets = [10 * gpu.capability[0] + gpu.capability[1]]
 
     cut_at_logits(graph)
-    if (card.precision, precision) == ("fp32", "fp16"):
-        to_fp16(graph)
-    elif dataset:
+    if dataset:
         from pidnet_deploy.export.int8 import to_int8
 
         graph, calibration = to_int8(graph, card, dataset, tensorrt=True, progress=progress)
         card = replace(card, calibration=calibration)
     elif card.precision == "int8":
         to_tensorrt_form(graph.graph)
+    else:
+        separate_convs(graph.graph)
+    # What INT8 leaves unquantised is FP16 too. A weakly typed builder has a flag for that.
+    typed_int8 = "int8" in (precision, card.precision) and library.strongly_typed
+    if typed_int8 or (card.precision, precision) == ("fp32", "fp16"):
+        to_fp16(graph)
     card = replace(card, precision=precision or card.precision)
-    add_outputs(graph, card, strips=False)
+    add_outputs(graph, card)
     timings = Path(timing_cache) if timing_cache else None
     settings = Settings(gpu, profile, workspace_mib, timings, targets, progress)
     data = serialise(library, graph.SerializeToString(), card, settings)
@@ -174,6 +186,39 @@ def _read(source: Path) -> tuple[ModelProto, Card]:
         if not np.isfinite(to_array(tensor)).all():
             raise PidnetError(f"{tensor.name} in {source} holds NaN or infinity; export it again")
     return graph, card
+
+
+def _choose_output(output: Output | None, path: Path, largest: Shape) -> Output:
+    """End at the logits by default, and write no plan that its Triton server would refuse."""
+    from pidnet_deploy.export.triton_config import plan_requirements
+
+    if output is not None:
+        choose("output", output, get_args(Output))
+    if (server := plan_requirements(path)) is None:
+        return output or "logits"
+    if output not in (None, server.output):
+        raise PidnetError(
+            f"{server.config} serves this plan and lists the {server.output}; build with --output"
+            f" {server.output}, or export the repository again with --output {output}"
+        )
+    if largest[0] < server.batch:
+        raise PidnetError(
+            f"{server.config} serves this plan in batches of up to {server.batch}; build with"
+            f" --max-shape {format_size((server.batch, *largest[1:]))}"
+        )
+    return server.output
+
+
+def _check_tensor_size(library: trt.Library, card: Card, largest: Shape) -> None:
+    from pidnet_deploy.export.outputs import largest_tensor
+
+    limited = not library.rtx and library.release < _LARGE_TENSORS_FROM
+    if limited and (values := largest_tensor(card, largest)) >= 2**31:
+        raise PidnetError(
+            f"--output {card.output} at {format_size(largest)} needs a tensor of {values:,} values,"
+            f" too many for TensorRT {library.version}; build for a smaller shape, or with --output"
+            " logits"
+        )
 
 
 def _choose_builder(device: str | int | None, rtx: bool) -> tuple[trt.Library, Gpu | None]:

@@ -15,8 +15,6 @@ from pidnet_deploy.engines.trt import Library
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.files import read_bytes, write_bytes
 
-_STRONG_TYPING_COMPLETE = (10, 12)
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -49,7 +47,7 @@ def parse(library: Library, builder: Any, graph: bytes) -> tuple[Any, Any]:
     """Return TensorRT's network, and the parser that owns its weights."""
     trt = library.module
     strong = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    network = builder.create_network(strong if _strongly_typed(library) else 0)
+    network = builder.create_network(strong if library.strongly_typed else 0)
     parser = trt.OnnxParser(network, library.logger)
     if not parser.parse(graph):
         reason = summary(RuntimeError(parser.get_error(0)))
@@ -62,14 +60,20 @@ def configure(library: Library, builder: Any, card: Card, settings: Settings) ->
     trt = library.module
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and not FP32
-    if not _strongly_typed(library) and card.precision != "fp32":
-        config.set_flag(getattr(trt.BuilderFlag, card.precision.upper()))
+    if not library.strongly_typed and card.precision != "fp32":
+        config.set_flag(trt.BuilderFlag.FP16)  # in an INT8 plan, for all that is not quantised
+        if card.precision == "int8":
+            config.set_flag(trt.BuilderFlag.INT8)
     if settings.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mib << 20)
     if card.size is None or card.batch is None:
         profile = builder.create_optimization_profile()
         profile.set_shape("image", *((*shape, 3) for shape in settings.profile))
         config.add_optimization_profile(profile)
+        # Without this, some activations keep the size that the profile's largest shape needs.
+        resize = getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None)
+        if resize is not None:
+            config.set_preview_feature(resize, True)
     if settings.targets:
         known = [name[2:] for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
         config.num_compute_capabilities = len(settings.targets)
@@ -83,18 +87,13 @@ def configure(library: Library, builder: Any, card: Card, settings: Settings) ->
     return config
 
 
-def _strongly_typed(library: Library) -> bool:
-    return library.rtx or library.release >= _STRONG_TYPING_COMPLETE
-
-
 def _build(
     library: Library, graph: bytes, card: Card, settings: Settings, cancelled: threading.Event
 ) -> bytes:
     library.forget_errors()
-    try:
-        builder = library.module.Builder(library.logger)
-    except TypeError as error:  # how the bindings report a null pointer
-        raise library.failure(f"{library.name} {library.version} cannot start") from error
+    if settings.gpu and not library.rtx:  # TensorRT-RTX builds without the driver
+        library.check_driver()
+    builder = library.start(library.module.Builder)
     network, _parser = parse(library, builder, graph)
     config = configure(library, builder, card, settings)
     timings = None if library.rtx else _Timings(library, config, settings)

@@ -50,6 +50,12 @@ def count_gpus() -> int:
         raise NoGpuError(f"no NVIDIA GPU can be used here: {summary(error)}") from error
 
 
+def cuda_version() -> tuple[int, int]:
+    """Return the newest CUDA release that the driver supports."""
+    major, rest = divmod(call("cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
 class Gpu:
     """One device. Its calls are made inside `with gpu.current()`."""
 

@@ -56,6 +56,8 @@ def how_to_rebuild(path: Path, card: Card) -> str:
     """Say what a plan was built for, and give the command that builds it here."""
     plan = details(card)
     options = {"fp16": " --fp16", "int8": " --int8"}.get(card.precision, "")
+    if card.output != "logits":
+        options += f" --output {card.output}"
     if plan.minimum != plan.maximum:
         for flag, shape in (("min", plan.minimum), ("opt", plan.usual), ("max", plan.maximum)):
             options += f" --{flag}-shape {'x'.join(map(str, shape))}"

@@ -3,13 +3,16 @@
 import logging
 from collections import deque
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
 from pidnet_deploy.card import TensorRt
+from pidnet_deploy.engines.driver import cuda_version
 from pidnet_deploy.errors import PidnetError, install_hint, require, summary
 
 EXTRAS: dict[TensorRt, str] = {"tensorrt": "tensorrt", "tensorrt_rtx": "rtx"}
+_STRONG_TYPING_COMPLETE = (10, 12)
 _log = logging.getLogger(__name__)
 
 
@@ -34,6 +37,32 @@ class Library:
 
         self.logger = Logger()
 
+    @property
+    def strongly_typed(self) -> bool:
+        """Say whether precision comes from the graph's types, and not from the builder's flags."""
+        return self.rtx or self.release >= _STRONG_TYPING_COMPLETE
+
+    def check_driver(self) -> None:
+        """Refuse a driver that is too old for the installed wheels. TensorRT can crash on one."""
+        supported, minor = cuda_version()
+        wheels = [major for major in (12, 13) if _has_wheel(f"{self.name}_cu{major}")]
+        if wheels and min(wheels) > supported:
+            advice = "upgrade the driver"
+            if supported == 12:
+                advice += f", or in a new environment {install_hint(f'{EXTRAS[self.name]}-cu12')}"
+            raise PidnetError(
+                f"{self.name} {self.version} is built for CUDA {min(wheels)}, and the NVIDIA driver"
+                f" supports CUDA {supported}.{minor}; {advice}"
+            )
+
+    def start(self, kind: Any) -> Any:
+        """Return a new `Builder` or `Runtime` of the module."""
+        try:
+            return kind(self.logger)
+        except TypeError as error:  # how the bindings report a null pointer
+            advice = "Check with nvidia-smi that the driver supports its CUDA release"
+            raise self.failure(f"{self.name} {self.version} cannot start", advice) from error
+
     def forget_errors(self) -> None:
         """Start afresh, so that `failure` reports only what follows."""
         self._errors.clear()
@@ -43,6 +72,10 @@ class Library:
         reasons = summary(RuntimeError("; ".join(self._errors) or "it gave no reason"))
         self._errors.clear()
         return PidnetError(f"{what}: {reasons}{advice and '. '}{advice}")
+
+
+def _has_wheel(name: str) -> bool:
+    return any(metadata.distributions(name=name))
 
 
 @cache

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from pidnet_deploy.card import Card, Size, logits_size
+from pidnet_deploy.card import Card, Shape, Size, logits_size
 from pidnet_deploy.export.builder import Builder
 from pidnet_deploy.export.graph import IMAGE, LOGITS, Links, declare
 from pidnet_deploy.kernels.reference import taps
@@ -14,7 +14,8 @@ _STRIP_ROWS = 64
 def add_outputs(model: onnx.ModelProto, card: Card, *, strips: bool = True) -> None:
     """Complete a graph that ends at the logits, and give it its card.
 
-    `strips` suits CPUs, which need a fixed size for it. A GPU prefers the form with fewer launches.
+    With `strips` and a fixed size, a mask is made a few rows at a time. That takes more nodes, and
+    never holds the scores at full size.
     """
     builder = Builder(model.graph)
     if card.output == "probabilities":
@@ -26,6 +27,16 @@ def add_outputs(model: onnx.ModelProto, card: Card, *, strips: bool = True) -> N
             classes = _classes(builder, _upsample(builder, card, card.size))
         builder.op("Cast", "mask", classes, to=onnx.TensorProto.UINT8)
     declare(model, card)
+
+
+def largest_tensor(card: Card, shape: Shape) -> int:
+    """Count the values in the largest tensor of scores, when outputs are added by default."""
+    batch, height, width = shape
+    if card.output == "logits":
+        height, width = logits_size((height, width))
+    elif card.output == "mask" and card.size:
+        height = max(logits_size(card.size)[0], min(height, _STRIP_ROWS))
+    return batch * len(card.classes) * height * width
 
 
 def _upsample(builder: Builder, card: Card, size: Size | None) -> str:

@@ -13,6 +13,7 @@ from onnx import GraphProto, NodeProto, helper
 
 from pidnet_deploy.export.builder import Builder
 from pidnet_deploy.export.graph import IMAGE, Links, prune, rename, sort
+from pidnet_deploy.export.splits import separate_convs
 
 
 class Pair(NamedTuple):
@@ -111,6 +112,7 @@ def to_tensorrt_form(graph: GraphProto) -> None:
                     conv.input[2] = floats
     sort(graph)
     prune(graph)
+    separate_convs(graph)
 
 
 def _quantise_pixels_as_floats(graph: GraphProto, builder: Builder) -> None:

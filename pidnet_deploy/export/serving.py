@@ -8,14 +8,15 @@ from tempfile import TemporaryDirectory
 
 import onnx
 from google.protobuf.message import DecodeError
-from google.protobuf.text_encoding import CEscape
 
 from pidnet_deploy.card import Card
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.export import Exported
 from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, interface, sort
+from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, sort
 from pidnet_deploy.export.outputs import add_outputs
+from pidnet_deploy.export.splits import separate_convs
+from pidnet_deploy.export.triton_config import DEFAULT_CONFIG, PLAN, TENSORRT_CONFIG, config_text
 from pidnet_deploy.files import (
     PathLike,
     output_folder,
@@ -29,7 +30,6 @@ from pidnet_deploy.limits import check_size
 # `export_onnx`, with its weights and options given, and its path and these keywords still open.
 Export = Callable[..., Exported]
 _TEXTS = "pidnet_serving"
-_QUEUE_MICROSECONDS = 1000
 
 
 def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
@@ -40,13 +40,11 @@ def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
     name = f"pidnet_{done.card.variant}"
     path = root / name / "1" / "model.onnx"
     texts = {
-        root / name / "config.pbtxt": _triton_config(name, "onnxruntime", done.card, most),
-        root / name / "configs" / "tensorrt.pbtxt": _triton_config(
-            name, "tensorrt", done.card, most
-        ),
+        root / name / DEFAULT_CONFIG: config_text(name, "onnxruntime", done.card, most),
+        root / name / TENSORRT_CONFIG: config_text(name, "tensorrt", done.card, most),
         root / name / "labels.txt": _labels(done.card),
     }
-    _write(model, path, texts, "model.plan*")
+    _write(model, path, texts, f"{PLAN}*")
     return Exported(path, done.card, done.error)
 
 
@@ -57,6 +55,7 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
     model, done = _graph(export, output="probabilities")
     graph, card = model.graph, done.card
     assert card.size is not None
+    separate_convs(graph)  # nvinfer builds this file as it is
     [cast] = Links(graph).users[IMAGE]
     cast.input[0] = Builder(graph).op("Transpose", "input.pixels", PLANES, perm=[0, 2, 3, 1])
     sort(graph)
@@ -96,7 +95,7 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
 
 
 def _graph(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
-    """Export for any batch size, with the outputs in the form that suits a GPU."""
+    """Export for any batch size, with the form of the outputs that has the fewest nodes."""
     with TemporaryDirectory() as scratch:
         done = export(path=Path(scratch, "model.onnx"), batch_size="dynamic", **options)
         model = onnx.load(done.path)
@@ -141,22 +140,3 @@ def _recorded(path: Path) -> dict[str, str]:
 
 def _labels(card: Card) -> str:
     return "".join(f"{' '.join(name.split())}\n" for name in card.classes)
-
-
-def _triton_config(name: str, backend: str, card: Card, most: int) -> str:
-    lines = [f'name: "{name}"', f'backend: "{backend}"', f"max_batch_size: {most}"]
-    for value in interface(card):
-        tensor = value.type.tensor_type
-        dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]
-        kind = "UINT8" if tensor.elem_type == onnx.TensorProto.UINT8 else "FP32"
-        labels = ' label_filename: "labels.txt"' * (value.name == card.output)
-        lines.append(
-            f'{"input" if value.name == IMAGE else "output"} {{ name: "{value.name}"'
-            f" data_type: TYPE_{kind} dims: {dims}{labels} }}"
-        )
-    lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {_QUEUE_MICROSECONDS} }}")
-    parameters = {"classes": json.dumps(card.classes), "palette": json.dumps(card.palette)}
-    for key, text in parameters.items():
-        value = CEscape(text.encode(), False)
-        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
-    return "\n".join(lines) + "\n"

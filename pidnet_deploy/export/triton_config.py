@@ -1,0 +1,64 @@
+"""A Triton Inference Server model's config: writing it, and reading what it asks of a plan."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.text_encoding import CEscape
+
+from pidnet_deploy.card import Card, Output
+from pidnet_deploy.export.graph import IMAGE, interface
+from pidnet_deploy.files import read_text
+
+DEFAULT_CONFIG, TENSORRT_CONFIG = "config.pbtxt", "configs/tensorrt.pbtxt"  # in a model's folder
+PLAN = "model.plan"  # in the folder of one of its versions
+_QUEUE_MICROSECONDS = 1000
+
+
+class PlanRequirements(NamedTuple):
+    """What the server checks when it loads a plan."""
+
+    config: Path
+    output: Output
+    batch: int  # the largest
+
+
+def config_text(name: str, backend: str, card: Card, most: int) -> str:
+    """Return the config of a model that the server batches up to `most` images."""
+    lines = [f'name: "{name}"', f'backend: "{backend}"', f"max_batch_size: {most}"]
+    for value in interface(card):
+        tensor = value.type.tensor_type
+        dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]
+        kind = "UINT8" if tensor.elem_type == onnx.TensorProto.UINT8 else "FP32"
+        labels = ' label_filename: "labels.txt"' * (value.name == card.output)
+        lines.append(
+            f'{"input" if value.name == IMAGE else "output"} {{ name: "{value.name}"'
+            f" data_type: TYPE_{kind} dims: {dims}{labels} }}"
+        )
+    lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {_QUEUE_MICROSECONDS} }}")
+    parameters = {"classes": json.dumps(card.classes), "palette": json.dumps(card.palette)}
+    for key, text in parameters.items():
+        value = CEscape(text.encode(), False)
+        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+    return "\n".join(lines) + "\n"
+
+
+def plan_requirements(plan: Path) -> PlanRequirements | None:
+    """Read the config under which the server would load a plan at this path, if there is one."""
+    version = Path(os.path.abspath(plan)).parent
+    if plan.name != PLAN or not version.name.isdecimal():
+        return None
+    files = [version.parent / name for name in (TENSORRT_CONFIG, DEFAULT_CONFIG)]
+    if (config := next(filter(Path.is_file, files), None)) is None:
+        return None
+    text = re.sub(r"#.*", "", read_text(config))
+    names = re.findall(r'\bname\s*:\s*"(\w+)"', text)
+    batch = re.search(r"\bmax_batch_size\s*:\s*(\d+)", text)
+    outputs: tuple[Output, ...] = ("mask", "probabilities", "logits")
+    for output in outputs:
+        if output in names:
+            return PlanRequirements(config, output, int(batch[1]) if batch else 0)
+    return None  # it lists no outputs, so the server takes them from the plan
