@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "pidnet/segmenter.hpp"
-
 namespace pidnet::cuda {
 
 void* find(const char* name) {
@@ -22,12 +20,18 @@ void* find(const char* name) {
 void check(CUresult result, const char* name) {
   if (result == CUDA_SUCCESS) return;
   if (result == CUDA_ERROR_OUT_OF_MEMORY)
-    throw Error("the GPU is out of memory; free some, or use a smaller size");
+    throw OutOfMemory("the GPU is out of memory; free some, or use a smaller size");
   if (result == CUDA_ERROR_NO_DEVICE)
     throw Error("a plan needs an NVIDIA GPU, and the driver finds none; check nvidia-smi");
   const char* reason = "an unknown error";
   CU_QUIETLY(cuGetErrorName, result, &reason);
   throw Error(std::string(name) + " failed with " + (reason ? reason : std::to_string(result)));
+}
+
+std::string version() {
+  int number = 0;
+  CU(cuDriverGetVersion, &number);
+  return std::to_string(number / 1000) + "." + std::to_string(number % 1000 / 10);
 }
 
 Gpu::Gpu(int index) {
@@ -44,7 +48,12 @@ Gpu::Gpu(int index) {
 
 Owned<CUcontext> Gpu::current() const {
   CU(cuCtxPushCurrent, context_);
-  return {context_, [](CUcontext popped) { CU_QUIETLY(cuCtxPopCurrent, &popped); }};
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode);
+  return {context_, [mode](CUcontext popped) mutable {
+            CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode);
+            CU_QUIETLY(cuCtxPopCurrent, &popped);
+          }};
 }
 
 unsigned char* Buffer::reserve(std::size_t size) {

@@ -5,12 +5,22 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <type_traits>
+
+#include "pidnet/segmenter.hpp"
 
 namespace pidnet::cuda {
 
+struct OutOfMemory : Error {
+  using Error::Error;
+};
+
 void* find(const char* name);
 void check(CUresult result, const char* name);
+
+// The newest CUDA release that the driver supports, such as "12.6".
+std::string version();
 
 // A driver function by its public name; cuda.h maps that to the right version's type.
 #define CU_FUNCTION(name, text)                                                                 \
@@ -31,14 +41,18 @@ class Gpu {
  public:
   explicit Gpu(int index);
 
-  // Makes the context current on this thread for as long as the result lives.
+  // Makes the context current on this thread for as long as the result lives. Meanwhile the thread
+  // is in the relaxed capture mode, so its allocations and waits do not break another's capture.
   [[nodiscard]] Owned<CUcontext> current() const;
 
   template <typename Handle, typename Release>
   Owned<Handle> own(Handle handle, Release release) const {
     return {handle, [context = context_, release](Handle owned) {
               CU_QUIETLY(cuCtxPushCurrent, context);
+              CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+              CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode);
               release(owned);
+              CU_QUIETLY(cuThreadExchangeStreamCaptureMode, &mode);
               CUcontext popped;
               CU_QUIETLY(cuCtxPopCurrent, &popped);
             }};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iostream>
 
 #include "pipeline_ptx.hpp"
 
@@ -46,6 +47,10 @@ GpuEngine::GpuEngine(Card model, int device)
 
 void GpuEngine::segment(const Image& image, std::uint8_t* mask) {
   const auto current = gpu_.current();
+  retry_with_more_memory([&] { segment_once(image, mask); });
+}
+
+void GpuEngine::segment_once(const Image& image, std::uint8_t* mask) {
   const Size size{image.height, image.width};
   const std::size_t row = std::size_t(3) * size.width, bytes = 3 * size.pixels();
   const Lane& lane = lane_for(image);
@@ -76,14 +81,25 @@ void GpuEngine::segment_on_device(const Image& image, std::uint8_t* mask, void* 
       throw Error("predict_on_device takes GPU memory on device " + std::to_string(device_) +
                   " for the image and the mask; set Options::device, or use predict()");
   }
-  const Lane& lane = lane_for(image);
-  wait_for([&] {
-    CU(cuEventRecord, event_.get(), static_cast<CUstream>(stream));
-    CU(cuStreamWaitEvent, stream_.get(), event_.get(), 0);
-    queue_resize(image, lane);
-    queue_network(lane);
-    queue_mask(lane, mask, {image.height, image.width});
+  retry_with_more_memory([&] {
+    const Lane& lane = lane_for(image);
+    wait_for([&] {
+      CU(cuEventRecord, event_.get(), static_cast<CUstream>(stream));
+      CU(cuStreamWaitEvent, stream_.get(), event_.get(), 0);
+      queue_resize(image, lane);
+      queue_network(lane);
+      queue_mask(lane, mask, {image.height, image.width});
+    });
   });
+}
+
+// No call is under way, so every lane and every scratch buffer on the device can go.
+void GpuEngine::retry_with_more_memory(const std::function<void()>& attempt) try {
+  attempt();
+} catch (const cuda::OutOfMemory&) {
+  lanes_.clear();
+  for (Buffer* scratch : {&image_, &winners_, &mask_}) *scratch = Buffer(gpu_, Buffer::device);
+  attempt();
 }
 
 GpuEngine::Lane& GpuEngine::lane_for(const Image& image) {
@@ -118,11 +134,21 @@ GpuEngine::Lane GpuEngine::new_lane(Size size) {
     CU(cuMemsetD8Async, address(lane.binding.image), 0, batch * 3 * size.pixels(), stream_.get());
     lane.network();
   });
-
-  CUgraph graph = nullptr;
-  CU(cuStreamBeginCapture, stream_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   try {
-    lane.network();
+    if (!captures_itself_) lane.graph = capture(lane.network);
+  } catch (const Error& error) {
+    std::clog << "pidnet: capturing a CUDA graph failed (" << error.what() << "), so " << size.text()
+              << " runs without one, which is slower. A capture fails if another thread synchronises"
+                 " the whole GPU meanwhile\n";
+  }
+  return lane;
+}
+
+cuda::Owned<CUgraphExec> GpuEngine::capture(const std::function<void()>& queue) {
+  CUgraph graph = nullptr;
+  CU(cuStreamBeginCapture, stream_.get(), CU_STREAM_CAPTURE_MODE_RELAXED);
+  try {
+    queue();
   } catch (...) {
     CU_QUIETLY(cuStreamEndCapture, stream_.get(), &graph);
     if (graph) CU_QUIETLY(cuGraphDestroy, graph);
@@ -132,8 +158,7 @@ GpuEngine::Lane GpuEngine::new_lane(Size size) {
   const auto captured = gpu_.own(graph, [](CUgraph g) { CU_QUIETLY(cuGraphDestroy, g); });
   CUgraphExec ready;
   CU(cuGraphInstantiateWithFlags, &ready, graph, 0);
-  lane.graph = gpu_.own(ready, [](CUgraphExec g) { CU_QUIETLY(cuGraphExecDestroy, g); });
-  return lane;
+  return gpu_.own(ready, [](CUgraphExec g) { CU_QUIETLY(cuGraphExecDestroy, g); });
 }
 
 template <typename... Arguments>
@@ -156,7 +181,8 @@ void GpuEngine::queue_resize(const Image& image, const Lane& lane) {
 
 void GpuEngine::queue_network(const Lane& lane) {
   const Size small = lane.binding.size.of_logits();
-  CU(cuGraphLaunch, lane.graph.get(), stream_.get());
+  if (lane.graph) CU(cuGraphLaunch, lane.graph.get(), stream_.get());
+  else lane.network();
   launch("winners", small, lane.binding.logits, int(card.classes.size()), small.height, small.width,
          winners_.reserve(0), failed_);
 }

@@ -33,6 +33,7 @@ class GpuEngine : public Engine {
   void unbind() { lanes_.clear(); }
 
   cuda::Gpu gpu_;
+  bool captures_itself_ = false;  // whether the backend records a CUDA graph of its own
 
  private:
   // All that one input size needs.
@@ -40,11 +41,14 @@ class GpuEngine : public Engine {
     Binding binding;
     std::list<cuda::Buffer> memory;
     std::function<void()> network;
-    cuda::Owned<CUgraphExec> graph;
+    cuda::Owned<CUgraphExec> graph;  // where there is none, `network` is called
   };
 
+  void segment_once(const Image& image, std::uint8_t* mask);
+  void retry_with_more_memory(const std::function<void()>& attempt);
   Lane& lane_for(const Image& image);
   Lane new_lane(Size size);
+  cuda::Owned<CUgraphExec> capture(const std::function<void()>& queue);
   void queue_resize(const Image& image, const Lane& lane);
   void queue_network(const Lane& lane);
   void queue_mask(const Lane& lane, std::uint8_t* mask, Size size);

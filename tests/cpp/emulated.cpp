@@ -2,7 +2,10 @@
 // This tests our arguments, ordering and clean-up, and nothing about TensorRT or a GPU.
 #include <cassert>
 #include <cmath>
+#include <iostream>
 #include <random>
+#include <sstream>
+#include <thread>
 
 #include "gpu.hpp"
 #include "host.hpp"
@@ -28,11 +31,17 @@ struct OnHost : HostEngine {
 };
 
 bool damaged = false;
+std::function<void()> on_enqueue = [] {};
+std::size_t activation_bytes = 0;
 
 struct OnGpu : GpuEngine {
   using GpuEngine::GpuEngine;
+  void leave_graphs_to_the_backend() { captures_itself_ = true; }
   std::function<void()> bind(const Binding& binding, CUstream stream) override {
-    return [stream, kept = std::make_shared<Binding>(binding)] {
+    const auto activations = std::make_shared<cuda::Buffer>(gpu_, cuda::Buffer::device);
+    activations->reserve(activation_bytes);
+    return [stream, activations, kept = std::make_shared<Binding>(binding)] {
+      on_enqueue();
       const CUhostFn run = [](void* data) {
         const auto& to = *static_cast<Binding*>(data);
         network(static_cast<std::uint8_t*>(to.image), to.size, static_cast<float*>(to.logits));
@@ -98,11 +107,79 @@ void check(const Card& card, const cuda::Gpu& gpu) {
   device.segment({wide.data(), 2, 2, 6}, mask.data());
 }
 
+// Segments a green image, in which the second class wins.
+void check_one(Engine& engine, int side) {
+  std::vector<std::uint8_t> pixels(3 * side * side), mask(side * side);
+  for (std::size_t n = 1; n < pixels.size(); n += 3) pixels[n] = 200;
+  engine.segment({pixels.data(), side, side, std::size_t(3) * side}, mask.data());
+  assert(mask == std::vector<std::uint8_t>(mask.size(), 1));
+}
+
+// Returns how often the network is enqueued over three frames, and what is logged.
+std::pair<int, std::string> three_frames(Engine& engine, const std::function<void()>& meanwhile) {
+  int count = 0;
+  std::ostringstream log;
+  auto* const before = std::clog.rdbuf(log.rdbuf());
+  on_enqueue = [&] {
+    if (++count == 2) std::thread(meanwhile).join();  // the first is the warm-up
+  };
+  for (int frame = 0; frame < 3; ++frame) check_one(engine, 16);
+  on_enqueue = [] {};
+  std::clog.rdbuf(before);
+  return {count, log.str()};
+}
+
+void check_captures(const Card& card, const cuda::Gpu& gpu) {
+  OnGpu whole(card, 0), broken(card, 0), own(card, 0);
+  assert(three_frames(whole, [] {}) == std::pair(2, std::string()));
+
+  const auto [count, log] = three_frames(broken, [&] {
+    const auto current = gpu.current();
+    CU_FUNCTION(cuCtxSynchronize, "cuCtxSynchronize")();
+  });
+  assert(count == 5 && log.find("runs without one") != std::string::npos);
+
+  own.leave_graphs_to_the_backend();
+  assert(three_frames(own, [] {}) == std::pair(4, std::string()));
+}
+
+void check_the_applications_capture(const Card& card, const cuda::Gpu& gpu) {
+  const auto current = gpu.current();
+  CUstream stream;
+  CUgraph graph;
+  CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  std::thread([&] {
+    OnGpu engine(card, 0);
+    check_one(engine, 16);
+  }).join();
+  CU(cuStreamEndCapture, stream, &graph);
+}
+
+void check_running_out_of_memory(const Card& card, const cuda::Gpu& gpu) {
+  const auto current = gpu.current();
+  std::size_t spare, all;
+  CU(cuMemGetInfo, &spare, &all);
+  cuda::Buffer taken(gpu, cuda::Buffer::device);
+  taken.reserve(spare - (3 << 20));
+  OnGpu engine(card, 0);
+  activation_bytes = 2 << 20;  // so that one lane fits
+  for (const int side : {16, 17, 16}) check_one(engine, side);
+  activation_bytes = 4 << 20;
+  assert_refused("out of memory", [&] { check_one(engine, 18); });
+  activation_bytes = 0;
+  check_one(engine, 16);
+}
+
 int main() {
   const cuda::Gpu gpu(0);
   Card card{{"a", "b", "c"}, {}, {}, "fp32", "", Plan{"", "", {2, 1, 1}, {2, 128, 128}}};
   for (const auto size : {std::optional<Size>(), std::optional(Size{64, 96})})
     for (const char* output : {"mask", "logits"}) card.size = size, card.output = output, check(card, gpu);
+  card.size.reset();
+  check_captures(card, gpu);
+  check_the_applications_capture(card, gpu);
+  check_running_out_of_memory(card, gpu);
   assert_refused("no GPU 1", [&] { OnGpu(card, 1); });
 
   const auto current = gpu.current();
