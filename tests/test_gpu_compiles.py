@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pidnet_deploy.engines.cuda.branches import assign_streams
 from pidnet_deploy.kernels.ptx import PTX
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 triton = pytest.importorskip("triton")
 
@@ -25,6 +25,24 @@ def test_each_kind_of_triton_kernel_compiles(small_onnx, architecture, precision
     )
     assert done.returncode == 0, done.stderr
     assert int(done.stdout.split()[0]) >= 10
+
+
+FINITE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from pidnet_deploy.kernels.gpu.finite import BLOCK, flag_not_finite
+
+for kind in ("fp16", "bf16", "fp32"):
+    types = {"values": f"*{kind}", "flag": "*fp32", "count": "i32", "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(flag_not_finite, types, {"BLOCK": BLOCK})
+    ptx = triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]
+    assert "ld.global" in ptx and "st.global" in ptx and "setp.neu.f32" in ptx, ptx
+"""
+
+
+def test_the_compiler_keeps_the_check_for_overflow():
+    done = python(FINITE, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("architecture", [80, 87, 90])

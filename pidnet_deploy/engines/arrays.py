@@ -1,5 +1,6 @@
 """Arrays on the GPU, exchanged through `__cuda_array_interface__`."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,8 +59,7 @@ def gpu_image(image: Any, gpu: Gpu) -> GpuArray:
 
 
 def _producer(image: Any, interface: dict[str, Any]) -> int:
-    if type(image).__module__.partition(".")[0] == "torch":  # whose interface names no stream
-        import torch
-
+    torch = sys.modules.get("torch")  # no tensor exists unless it has been imported
+    if torch is not None and isinstance(image, torch.Tensor):  # whose interface names no stream
         return int(torch.cuda.current_stream(image.device).cuda_stream) or _LEGACY_DEFAULT_STREAM
     return int(interface.get("stream") or _LEGACY_DEFAULT_STREAM)

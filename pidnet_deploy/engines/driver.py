@@ -5,6 +5,7 @@ torch and CuPy use, so memory is shared with them freely.
 """
 
 import ctypes
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +15,27 @@ from typing import Any
 from pidnet_deploy.errors import PidnetError, require, summary
 
 OUT_OF_MEMORY = "the GPU is out of memory; use a smaller size or batch, or free some"
+_log = logging.getLogger(__name__)
 
 
 class NoGpuError(PidnetError):
     """This machine has no usable NVIDIA GPU."""
+
+
+class GpuMemoryError(PidnetError):
+    """The GPU is out of memory."""
+
+
+class CaptureError(PidnetError):
+    """Work could not be recorded as a CUDA graph. Launching it directly may still succeed."""
+
+    def warn(self) -> None:
+        """Say that the network goes on without a graph."""
+        _log.warning(
+            "Capturing a CUDA graph failed (%s), so this input size runs without one, which is"
+            " slower. A capture fails if another thread synchronises the whole GPU meanwhile",
+            str(self),
+        )
 
 
 @cache
@@ -30,7 +48,7 @@ def call(name: str, *args: Any) -> Any:
     """Call the driver, raise on failure, and return the call's one result or a list of them."""
     status, *results = getattr(api(), name)(*args)
     if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise PidnetError(OUT_OF_MEMORY)
+        raise GpuMemoryError(OUT_OF_MEMORY)
     if status != api().CUresult.CUDA_SUCCESS:
         raise PidnetError(f"{name} failed: {status.name}")
     return results[0] if len(results) == 1 else results
@@ -54,6 +72,22 @@ def cuda_version() -> tuple[int, int]:
     """Return the newest CUDA release that the driver supports."""
     major, rest = divmod(call("cuDriverGetVersion"), 1000)
     return major, rest // 10
+
+
+def _relaxed() -> Any:
+    return api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def begin_capture(stream: int) -> None:
+    """Start to record a stream. Any thread, the garbage collector included, may still allocate."""
+    call("cuStreamBeginCapture", stream, _relaxed())
+
+
+def abandon_capture(stream: int) -> None:
+    """End a stream's capture, if it is in one, and discard the graph."""
+    status, graph = api().cuStreamEndCapture(stream)
+    if status == api().CUresult.CUDA_SUCCESS:
+        call("cuGraphDestroy", graph)
 
 
 class Gpu:
@@ -82,11 +116,16 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make this the calling thread's device, and restore the application's afterwards."""
+        """Make this the calling thread's device, and restore the application's afterwards.
+
+        In the relaxed mode, our allocations and waits do not break another thread's capture.
+        """
         call("cuCtxPushCurrent", self._context)
+        mode = call("cuThreadExchangeStreamCaptureMode", _relaxed())
         try:
             yield
         finally:
+            api().cuThreadExchangeStreamCaptureMode(mode)
             call("cuCtxPopCurrent")
 
     def free_with(self, owner: object, destroy: str, handle: Any) -> None:
@@ -144,15 +183,15 @@ class Stream:
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` puts on this stream, and return a function that replays it."""
-        # Relaxed, because the garbage collector may free unrelated memory during the capture.
-        mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        call("cuStreamBeginCapture", self.handle, mode)
         try:
+            begin_capture(self.handle)
             enqueue()
-        except BaseException:
-            api().cuStreamEndCapture(self.handle)
+            graph = call("cuStreamEndCapture", self.handle)
+        except BaseException as error:
+            abandon_capture(self.handle)
+            if isinstance(error, PidnetError):
+                raise CaptureError(str(error)) from error
             raise
-        graph = call("cuStreamEndCapture", self.handle)
         try:
             executable = call("cuGraphInstantiate", graph, 0)
         finally:

@@ -41,5 +41,5 @@ class TorchEngine(HostEngine):
 
     def _finished(self, x: torch.Tensor) -> torch.Tensor:
         if self.gpu is not None:
-            torch.cuda.synchronize(self.gpu)
+            torch.cuda.current_stream(self.gpu).synchronize()
         return x

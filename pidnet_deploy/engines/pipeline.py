@@ -1,18 +1,30 @@
 """The path around a network on the GPU: upload, resize, network, mask and download."""
 
 import ctypes
+import gc
 import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pidnet_deploy.card import Card, Shape, Size, logits_size
 from pidnet_deploy.engines.arrays import GpuArray, gpu_image, packed
 from pidnet_deploy.engines.base import Engine, Laps, Phase, Request
-from pidnet_deploy.engines.driver import Gpu, Memory, Pinned, Stream, api, call, open_gpu
+from pidnet_deploy.engines.driver import (
+    Gpu,
+    GpuMemoryError,
+    Memory,
+    Pinned,
+    Stream,
+    api,
+    call,
+    open_gpu,
+)
 from pidnet_deploy.engines.launch import Kernels
 from pidnet_deploy.engines.pool import Pool
 from pidnet_deploy.errors import CheckError
@@ -22,6 +34,7 @@ from pidnet_deploy.kernels.reference import NOT_FINITE, Logits
 _IDLE_LANES = 6
 _BYTES_A_THREAD = 2**20
 _MOST_COPIERS = 4
+T = TypeVar("T")
 
 
 class Bound(NamedTuple):
@@ -43,6 +56,7 @@ class Lane:
         self.stream = Stream(gpu)
         self.input = Memory(gpu, 3 * math.prod(shape))
         call("cuMemsetD8Async", self.input.address, 0, self.input.size, self.stream.handle)
+        self.stream.wait()  # if `bind` fails, the input is freed
         self.network = bind(shape, self.input, self.stream)
         self.flag = Pinned(gpu, 4)
         self.failed = ctypes.c_int.from_address(self.flag.address)
@@ -88,7 +102,9 @@ class GpuEngine(Engine):
     def hold(self, image: Any, batched: bool) -> Any:
         if not isinstance(image, GpuArray):
             return self._stage(image)
-        return self._copy_on_device(image) if batched else image  # `begin` reads it at once
+        if not batched:
+            return image  # `begin` reads it at once
+        return self._retry_with_more_memory(partial(self._copy_on_device, image))
 
     def segment(self, images: Sequence[Any], bgr: bool, laps: Laps | None = None) -> list[Mask]:
         return self._start(images, bgr, laps, release=False)()
@@ -107,6 +123,19 @@ class GpuEngine(Engine):
             self._pool.release()
         super().close()
 
+    def free_idle_memory(self) -> None:
+        """Return to the driver all that no call is using."""
+        with self.hardware.current(), self._lanes:
+            self._idle.clear()
+            self._pool.release()
+            gc.collect()  # a failed attempt's traceback may still hold its buffers
+
+    def _retry_with_more_memory(self, attempt: Callable[[], T]) -> T:
+        with suppress(GpuMemoryError):
+            return attempt()
+        self.free_idle_memory()
+        return attempt()
+
     def _start(
         self,
         images: Sequence[Any],
@@ -115,6 +144,17 @@ class GpuEngine(Engine):
         *,
         release: bool,
         drain: Callable[..., Any] | None = None,
+    ) -> Callable[[], list[Any]]:
+        enqueue = partial(self._enqueue, images, bgr, laps, release, drain or self._drain)
+        return self._retry_with_more_memory(enqueue)
+
+    def _enqueue(
+        self,
+        images: Sequence[Any],
+        bgr: bool,
+        laps: Laps | None,
+        release: bool,
+        drain: Callable[..., Any],
     ) -> Callable[[], list[Any]]:
         with self.hardware.current():
             lane = self._take_lane(self.input_shape(images))
@@ -130,7 +170,7 @@ class GpuEngine(Engine):
                 call("cuEventRecord", lane.event, lane.stream.handle)
                 lane.network.launch()
                 mark("network")
-                masks = [(drain or self._drain)(lane, *slot, mark) for slot in enumerate(images)]
+                masks = [drain(lane, *slot, mark) for slot in enumerate(images)]
                 if release:  # the owner may overwrite its array as soon as this returns
                     call("cuEventSynchronize", lane.event)
             except BaseException:
@@ -208,7 +248,7 @@ class GpuEngine(Engine):
         return logits.view(np.float32).reshape(shape)
 
     def _drain(self, lane: Lane, slot: int, image: Any, mark: Callable[[Phase], None]) -> Any:
-        """Queue the way of an image's mask to where the image came from."""
+        """Enqueue the mask, and its copy to the host unless the image was on the GPU."""
         size, stream, network = _size(image), lane.stream, lane.network
         shape = (len(self.card.classes), *logits_size(lane.shape[1:]))
         logits = network.logits + slot * 4 * math.prod(shape)

@@ -1,4 +1,4 @@
-"""Arrays for callers to keep, in pinned or device memory that is reused once they let go."""
+"""Arrays for callers to keep, in pinned or device memory."""
 
 import ctypes
 import math
@@ -9,34 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.engines.arrays import GpuArray, packed
-from pidnet_deploy.engines.driver import Gpu, Memory, Pinned, call
+from pidnet_deploy.engines.driver import Gpu, Memory, Pinned
 
 _MOST_PINNED = 2**29  # bytes; it cannot be swapped
 _MOST_IDLE = 64
-
-
-class _Loan:
-    """Lives as long as the array that it backs."""
+_SLAB_ARRAYS, _SLAB_BYTES = 16, 2**25  # the most in one allocation of device memory
+_ALIGNMENT = 256
 
 
 class Pool:
-    """Allocating either kind of memory takes longer than a frame does, so blocks are recycled."""
+    """Allocating either kind of memory takes longer than a frame does, so it is done rarely."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._pinned: weakref.WeakSet[Pinned] = weakref.WeakSet()
-        # Finalizers append to these two, and must take no lock.
-        self._idle: list[Pinned | Memory] = []
-        self._returned: list[
-            Pinned | Memory
-        ] = []  # which the caller's queued kernels may still be reading
+        self._idle: list[Pinned] = []  # finalizers append to this, and must take no lock
+        self._slab: Memory | None = None
+        self._slab_used = 0
         self._lock = threading.Lock()
 
     def host_array(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
         """Return a pinned array, or an ordinary one if callers hold all that may be pinned."""
         size = _block_size(shape)
         with self._lock:
-            block = self._reuse(Pinned, size)
+            block = self._reuse(size)
             if block is None:
                 if self._pinned_bytes() + size > _MOST_PINNED:
                     self._idle.clear()
@@ -50,17 +46,21 @@ class Pool:
         return np.ndarray(shape, np.uint8, memoryview(owner))
 
     def gpu_array(self, shape: tuple[int, ...]) -> GpuArray:
-        """Return an array in device memory. The GPU must be current."""
-        size = _block_size(shape)
+        """Return an array in device memory. The GPU must be current.
+
+        The caller's kernels may still read an array that it has dropped, on a stream unknown to
+        us, and waiting for the whole device would break any thread's graph capture. So this memory
+        is never reused: arrays are cut from a slab, which the driver frees after the last of them.
+        """
+        size = -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
         with self._lock:
-            if (count := len(self._returned)) >= _MOST_IDLE // 2:
-                call("cuCtxSynchronize")
-                self._idle.extend(self._returned[:count])
-                del self._returned[:count]
-            block = self._reuse(Memory, size) or Memory(self._gpu, size)
-        loan = _Loan()
-        weakref.finalize(loan, self._returned.append, block).atexit = False
-        return packed(block.address, shape, loan)
+            if self._slab is None or self._slab_used + size > self._slab.size:
+                self._slab = None  # first, so that both need not fit at once
+                count = max(min(_SLAB_ARRAYS, _SLAB_BYTES // size), 1)
+                self._slab, self._slab_used = Memory(self._gpu, count * size), 0
+            address = self._slab.address + self._slab_used
+            self._slab_used += size
+            return packed(address, shape, self._slab)
 
     def holds(self, array: NDArray[np.uint8]) -> bool:
         """Say whether a host array is pinned."""
@@ -72,15 +72,15 @@ class Pool:
         """Free the blocks that nobody holds."""
         with self._lock:
             self._idle.clear()
-            self._returned.clear()
+            self._slab = None
 
     def _pinned_bytes(self) -> int:
         return sum(block.size for block in self._pinned)
 
-    def _reuse(self, kind: type, size: int) -> Pinned | Memory | None:
+    def _reuse(self, size: int) -> Pinned | None:
         del self._idle[:-_MOST_IDLE]
         for index in reversed(range(len(self._idle))):
-            if isinstance(self._idle[index], kind) and self._idle[index].size == size:
+            if self._idle[index].size == size:
                 return self._idle.pop(index)
         return None
 

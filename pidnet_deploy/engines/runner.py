@@ -1,14 +1,14 @@
 """The `tensorrt` backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pidnet_deploy import cache
 from pidnet_deploy.card import Shape, format_size, logits_size
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Request
-from pidnet_deploy.engines.driver import Memory, Stream
+from pidnet_deploy.engines.driver import CaptureError, GpuMemoryError, Memory, Stream
 from pidnet_deploy.engines.pipeline import Bound, GpuEngine
 from pidnet_deploy.engines.plan import details, how_to_rebuild
 from pidnet_deploy.engines.trt import library
@@ -38,8 +38,10 @@ class TensorRtEngine(GpuEngine):
             f" cannot run {artefact.path}"
         )
         self._library.forget_errors()
+        self._library.check_driver()
+        self._user_managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         with self.hardware.current():
-            self._runtime = trt.Runtime(self._library.logger)
+            self._runtime = self._library.start(trt.Runtime)
             if self._library.rtx:
                 validity, flags = self._runtime.get_engine_validity(artefact.source.data)
                 if validity == trt.EngineValidity.INVALID:
@@ -67,10 +69,12 @@ class TensorRtEngine(GpuEngine):
 
     def bind(self, shape: Shape, image: Memory, stream: Stream) -> Bound:
         self._library.forget_errors()
-        options = () if self._config is None else (self._config,)
-        context = self._engine.create_execution_context(*options)
+        # TensorRT's own allocation would be for the profile's largest shape, in every lane.
+        options = self._user_managed if self._config is None else self._config
+        context = self._engine.create_execution_context(options)
         if context is None:
-            raise self._library.failure("TensorRT cannot start; is the GPU out of memory?")
+            failure = self._library.failure("TensorRT cannot start; is the GPU out of memory?")
+            raise GpuMemoryError(str(failure))
         classes = len(self.card.classes)
         sizes = {
             "logits": 4 * shape[0] * classes * math.prod(logits_size(shape[1:])),
@@ -84,8 +88,10 @@ class TensorRtEngine(GpuEngine):
             context.set_tensor_address(name, memory.address)
             for name, memory in {"image": image, **buffers}.items()
         )
-        if not ready:
+        if not ready or not (needed := context.update_device_memory_size_for_shapes()):
             raise self._library.failure(f"TensorRT refused an input of {format_size(shape)}")
+        activations = Memory(self.hardware, needed)
+        context.set_device_memory(activations.address, activations.size)
         library = self._library
 
         def enqueue() -> None:
@@ -95,9 +101,14 @@ class TensorRtEngine(GpuEngine):
         enqueue()  # the first run sets up what a capture cannot
         stream.wait()
         self._save_kernels()
-        launch = enqueue if library.rtx else stream.capture(enqueue)  # RTX captures by itself
+        launch: Callable[[], None] = enqueue
+        if not library.rtx:  # RTX captures by itself, once it has compiled this shape's kernels
+            try:
+                launch = stream.capture(enqueue)
+            except CaptureError as error:
+                error.warn()
         mask = buffers["mask"].address if "mask" in buffers else None
-        return Bound(launch, buffers["logits"].address, mask, (context, buffers))
+        return Bound(launch, buffers["logits"].address, mask, (context, buffers, activations))
 
     def close(self) -> None:
         with self.hardware.current():
@@ -108,6 +119,7 @@ class TensorRtEngine(GpuEngine):
     def _rtx_config(self) -> Any:
         """TensorRT-RTX compiles its kernels at load. Keep them for the next start."""
         config = self._engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(self._user_managed)
         config.cuda_graph_strategy = self._library.module.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         self._kernel_cache = config.create_runtime_cache()
         self._entry = cache.entry("rtx", self._plan.sha256, self.hardware.describe())

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from pidnet_deploy.engines.driver import OUT_OF_MEMORY
+from pidnet_deploy.engines.driver import OUT_OF_MEMORY, GpuMemoryError
 from pidnet_deploy.errors import PidnetError
 
 _settings = threading.Lock()
@@ -34,7 +34,7 @@ def plain_torch(gpu: int | None, threads: int | None = None) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            raise PidnetError(OUT_OF_MEMORY) from error
+            raise GpuMemoryError(OUT_OF_MEMORY) from error
         finally:
             conv.fp32_precision = before[0]
             torch.set_num_threads(before[1])

@@ -1,28 +1,29 @@
 """TensorRT's runtime, played by ONNX Runtime on the emulated driver's memory.
 
 A "plan" here is an ONNX file behind a plan's first bytes. Each method is checked to exist in the
-installed bindings. This tests our runner's logic, and nothing about TensorRT.
+installed bindings. As TensorRT documents, a context takes activation memory for the profile's
+largest shape unless its caller manages that. This tests our runner, and nothing about TensorRT.
 """
 
 import ctypes
-from pathlib import Path
+import math
 from unittest.mock import create_autospec
 
 import numpy as np
+import onnx
 import onnxruntime
 import tensorrt_rtx as trt
-from msgspec.structs import replace
 
-from pidnet_deploy.card import Plan
-from pidnet_deploy.engines.driver import api, call
-from pidnet_deploy.engines.plan import write_plan
-from pidnet_deploy.engines.profile import resolve_profile
+from pidnet_deploy.engines import builder
+from pidnet_deploy.engines.driver import Memory, api, call, open_gpu
 from pidnet_deploy.engines.trt import library
-from pidnet_deploy.export.graph import parse_model
-from pidnet_deploy.files import sha256
+from pidnet_deploy.errors import PidnetError
 
 MAGIC = b"vtrt"
 _REAL_RUNTIME = trt.Runtime
+_STRATEGY = trt.ExecutionContextAllocationStrategy
+ACTIVATION_BYTES = 64  # for each pixel
+HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def like(real, **methods):
@@ -37,26 +38,65 @@ def memory(address, like_array):
     return np.ndarray(like_array.shape, like_array.dtype, block)
 
 
-def context(session):
+def launch_on_host(stream, function):
+    """Enqueue a `HOST_FUNCTION`, which the caller keeps alive."""
+    call(
+        "cuLaunchHostFunc", stream, api().CUhostFn(ctypes.cast(function, ctypes.c_void_p).value), 0
+    )
+
+
+def context(session, strategy):
     addresses, fixed = {}, tuple(session.get_inputs()[0].shape)
     shapes = {"image": fixed} if all(isinstance(n, int) for n in fixed) else {}
     names = [output.name for output in session.get_outputs()]
+    activations = {}
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def needed():
+        return ACTIVATION_BYTES * math.prod(shapes["image"][:3]) if shapes else 0
+
+    if strategy != _STRATEGY.USER_MANAGED:
+        try:
+            own = Memory(open_gpu(0), ACTIVATION_BYTES * int(session.get_modelmeta().description))
+        except PidnetError:
+            return None
+        activations.update(address=own.address, size=own.size, owner=own)
+
+    @HOST_FUNCTION
     def run(_):
         image = memory(addresses["image"], np.empty(shapes["image"], np.uint8))
         for name, values in zip(names, session.run(names, {"image": image}), strict=True):
             memory(addresses[name], values)[...] = values
 
     def enqueue(stream):
-        call("cuLaunchHostFunc", stream, api().CUhostFn(ctypes.cast(run, ctypes.c_void_p).value), 0)
-        return {*addresses} == {"image", *names} and not any(a % 256 for a in addresses.values())
+        if {*addresses} != {"image", *names} or any(a % 256 for a in addresses.values()):
+            return False
+        if activations.get("size", 0) < needed():
+            return False
+        try:
+            device = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            call("cuPointerGetAttribute", device, activations["address"] + needed() - 1)
+            launch_on_host(stream, run)
+        except PidnetError:
+            return False
+        return True
 
     return like(
         trt.IExecutionContext,
         set_input_shape=lambda name, shape: shapes.setdefault(name, shape) == shape,
         set_tensor_address=lambda name, address: addresses.setdefault(name, address) == address,
+        update_device_memory_size_for_shapes=needed,
+        set_device_memory=lambda address, size: activations.update(address=address, size=size),
         execute_async_v3=enqueue,
+    )
+
+
+def runtime_config():
+    strategies, kernels = [_STRATEGY.STATIC], like(trt.IRuntimeCache, serialize=lambda: b"kernels")
+    return like(
+        trt.IRuntimeConfig,
+        create_runtime_cache=lambda: kernels,
+        set_execution_context_allocation_strategy=strategies.append,
+        get_execution_context_allocation_strategy=lambda: strategies[-1],
     )
 
 
@@ -64,17 +104,22 @@ def engine(data):
     if data == MAGIC:
         return None
     session = onnxruntime.InferenceSession(data.removeprefix(MAGIC))
-    kernels = like(trt.IRuntimeCache, serialize=lambda: b"kernels")
-    return like(
+    shapes = {t.name: t.shape for t in (*session.get_inputs(), *session.get_outputs())}
+
+    def create_context(given=_STRATEGY.STATIC):
+        if not isinstance(given, _STRATEGY):
+            given = given.get_execution_context_allocation_strategy()
+        return context(session, given)
+
+    fake = like(
         trt.ICudaEngine,
-        create_runtime_config=lambda: like(
-            trt.IRuntimeConfig, create_runtime_cache=lambda: kernels
-        ),
-        get_tensor_shape={
-            t.name: t.shape for t in (*session.get_inputs(), *session.get_outputs())
-        }.get,
-        create_execution_context=lambda *config: context(session),
+        create_runtime_config=runtime_config,
+        get_tensor_name=list(shapes).__getitem__,
+        get_tensor_shape=shapes.get,
+        create_execution_context=create_context,
     )
+    fake.num_io_tensors = len(shapes)
+    return fake
 
 
 def runtime(logger):
@@ -85,15 +130,13 @@ def runtime(logger):
     return like(_REAL_RUNTIME, deserialize_cuda_engine=engine, get_engine_validity=validity)
 
 
+def serialise(library, graph, card, settings):
+    model = onnx.load_model_from_string(graph)
+    model.doc_string = str(math.prod(settings.profile[2]))  # the most pixels
+    return MAGIC + model.SerializeToString()
+
+
 def install(monkeypatch, rtx):
     monkeypatch.setattr(trt, "Runtime", runtime)
+    monkeypatch.setattr(builder, "serialise", serialise)
     monkeypatch.setattr(library("tensorrt_rtx"), "rtx", rtx)
-
-
-def build_engine(onnx, path, min_shape=None, max_shape=None):
-    onnx, path = Path(onnx), Path(path)
-    card = parse_model(onnx.read_bytes(), onnx)[1]
-    data, profile = MAGIC + onnx.read_bytes(), resolve_profile(card, min_shape, None, max_shape)
-    plan = Plan(sha256(data), "tensorrt_rtx", trt.__version__, "SM 89", str(onnx), *profile)
-    write_plan(path, data, replace(card, plan=plan))
-    return path

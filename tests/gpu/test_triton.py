@@ -21,7 +21,7 @@ from pidnet_deploy.engines.lowering.values import (
 )
 from pidnet_deploy.export.graph import cut_at_logits
 from pidnet_deploy.scene import street_scene
-from tests.support import torch_logits
+from tests.support import damage, torch_logits
 
 pytest.importorskip("triton")
 from pidnet_deploy.engines.cuda.network import Network
@@ -41,7 +41,8 @@ def _cudnn():
     def fused(x, weight, skip, alpha, bias, *geometry):
         assert x.is_contiguous(memory_format=torch.channels_last)
         assert weight.is_contiguous(memory_format=torch.channels_last)
-        return (functional.conv2d(x, weight, bias, *geometry) + alpha * skip).relu()
+        sums = functional.conv2d(x, weight, bias, *geometry) + alpha * skip
+        return torch.where(sums > 0, sums, 0)  # which drops NaN, as cuDNN does
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("cudnn_convolution_add_relu", fused, "CPU")
@@ -202,6 +203,16 @@ def network(file, dtype):
     return Network(model.graph, 19, DEVICE, dtype)
 
 
+def chooser(images, dtype, cudnn):
+    def choose(step, launch):
+        if cudnn and step.cudnn:
+            return None
+        tile = step.options(images.shape[:3], dtype)[-1]  # widened, as the interpreter is slow
+        return tile._replace(channels=128) if DEVICE == "cpu" else tile
+
+    return choose
+
+
 @pytest.mark.parametrize(
     ("variant", "dtype", "cudnn"),
     [("s", torch.float16, False), ("s", torch.float32, True), ("l", torch.float16, True)],
@@ -209,18 +220,23 @@ def network(file, dtype):
 def test_the_whole_network(variant, dtype, cudnn):
     images = np.stack([street_scene((35, 70), seed) for seed in range(2 if variant == "s" else 1)])
     whole = network(export_onnx("random", variant=variant, size="dynamic"), dtype)
-
-    def choose(step, launch):
-        if cudnn and step.cudnn:
-            return None
-        tile = step.options(images.shape[:3], dtype)[-1]  # widened, as the interpreter is slow
-        return tile._replace(channels=128) if DEVICE == "cpu" else tile
-
+    choose = chooser(images, dtype, cudnn)
     found = whole.run(torch.tensor(images, device=DEVICE), choose).cpu().numpy()
     expected = torch_logits(load_model("random", variant), images)
     assert (found.shape, found.dtype) == (expected.shape, np.float32)
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert error < (1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w * (6e4 / np.abs(w).max()), lambda w: w * np.nan], ids=["overflow", "nan"]
+)
+def test_cudnn_does_not_hide_an_early_overflow(small_onnx, change):
+    whole = network(damage(small_onnx, "bad.onnx", change, "stem.1.conv.weight"), torch.float16)
+    images = street_scene((24, 24))[None]
+    choose = chooser(images, torch.float16, cudnn=True)
+    with np.errstate(all="ignore"):  # the interpreter computes with NumPy
+        assert not whole.run(torch.tensor(images, device=DEVICE), choose).isfinite().all()
 
 
 def test_the_branches_run_side_by_side_and_free_nothing_in_use(small_onnx):

@@ -1,5 +1,6 @@
 """The part of the `cuda` backend that needs a GPU: streams, the CUDA graph and timing."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,27 +8,20 @@ from typing import Any
 
 import torch
 import triton
-import triton.testing
 
-from pidnet_deploy.card import Shape
+from pidnet_deploy.card import Shape, logits_size
 from pidnet_deploy.engines.arrays import packed
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Request
+from pidnet_deploy.engines.cuda.graphs import capture, time_in_graph
 from pidnet_deploy.engines.cuda.network import Network
 from pidnet_deploy.engines.cuda.tuning import Tuner
-from pidnet_deploy.engines.driver import Memory, Stream, open_gpu
+from pidnet_deploy.engines.driver import CaptureError, Memory, Stream, open_gpu
 from pidnet_deploy.engines.lowering.values import expect
 from pidnet_deploy.engines.pipeline import Bound, GpuEngine
 from pidnet_deploy.engines.torch_settings import plain_torch, require_cuda
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_TIMING_MS = 2
-
-
-def _time(launch: Callable[[], None]) -> float:
-    """Time a kernel inside a graph, where the cost of launching it from Python does not count."""
-    torch.cuda.synchronize()  # the timer has a stream of its own, which must find the inputs ready
-    return triton.testing.do_bench_cudagraph(launch, rep=_TIMING_MS, return_mode="min")
 
 
 class CudaEngine(GpuEngine):
@@ -47,40 +41,60 @@ class CudaEngine(GpuEngine):
             self.network = Network(
                 model.graph, len(card.classes), self.device, _DTYPES[self.precision]
             )
-            torch.cuda.synchronize()  # our streams do not wait for the one that sent the weights
+            # Our streams do not wait for the one that sent the weights.
+            torch.cuda.current_stream().synchronize()
             # torch's own streams come from a pool that the application shares.
             self._branches = [Stream(self.hardware) for _ in range(max(self.network.streams))]
         versions = torch.__version__, triton.__version__, torch.backends.cudnn.version()
-        self._tuner = Tuner(self.network, (self.hardware.name, versions), _time)
+        self._tuner = Tuner(self.network, (self.hardware.name, versions), time_in_graph)
 
     def bind(self, shape: Shape, image: Memory, stream: Stream) -> Bound:
         on_device = partial(torch.cuda.device, self.gpu)
         self._tuner.compile_ahead(shape, self.workers.count, on_device, self._progress)
         choose = partial(self._tuner.choose, shape)
+        size = shape[0], len(self.card.classes), *logits_size(shape[1:])
+        output = Memory(self.hardware, 4 * math.prod(size))
         with plain_torch(self.gpu):
             main, *others = (torch.cuda.ExternalStream(s.handle) for s in (stream, *self._branches))
-            flat = torch.as_tensor(
-                packed(image.address, (1, image.size), image), device=self.device
-            )
-            images = flat.view(*shape, 3)
+            images = self._as_tensor(image).view(*shape, 3)
+            logits = self._as_tensor(output).view(torch.float32).view(size)
+            run = partial(self.network.run, images, choose, logits=logits)
+            graph = None
             with torch.cuda.stream(main):
-                self.network.run(images, choose)  # chooses, and sets up what a capture cannot
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=main, capture_error_mode="relaxed"):
-                logits = self.network.run(images, choose, self._placer([main, *others]))
-                for other in others:
-                    main.wait_stream(other)
+                try:
+                    run()  # chooses, and sets up what a capture cannot
+                finally:
+                    stream.wait()  # after an error, its buffers are freed
+                try:
+                    graph = capture(partial(run, self._placer([main, *others])), others)
+                except CaptureError as error:
+                    error.warn()
+        gpu = self.gpu
 
         def launch() -> None:
             with torch.cuda.stream(main):
-                graph.replay()
+                if graph is None:
+                    with plain_torch(gpu):
+                        run()
+                else:
+                    graph.replay()
 
-        return Bound(launch, logits.data_ptr(), None, logits)
+        return Bound(launch, output.address, None, output)
 
     def close(self) -> None:
         super().close()
         del self.network, self._tuner
-        torch.cuda.empty_cache()
+        with self.hardware.current():
+            torch.cuda.empty_cache()
+
+    def free_idle_memory(self) -> None:
+        super().free_idle_memory()
+        with self.hardware.current():
+            torch.cuda.empty_cache()
+
+    def _as_tensor(self, memory: Memory) -> torch.Tensor:
+        flat = packed(memory.address, (1, memory.size), memory)
+        return torch.as_tensor(flat, device=self.device)
 
     def _placer(self, streams: list[torch.cuda.Stream]) -> Callable[[int], Any]:
         finished: list[torch.cuda.Event] = []
@@ -88,7 +102,7 @@ class CudaEngine(GpuEngine):
         @contextmanager
         def place(index: int) -> Iterator[None]:
             stream = streams[self.network.streams[index]]
-            for earlier in self.network.needs[index]:  # a stream's first wait joins the capture
+            for earlier in self.network.needs[index]:
                 if self.network.streams[earlier] != self.network.streams[index]:
                     stream.wait_event(finished[earlier])
             with torch.cuda.stream(stream):

@@ -44,15 +44,25 @@ class Network:
         self.streams = assign_streams(self.needs)
         self._ends = self._find_ends()
 
-    def run(self, images: Array, choose: Chooser, place: Placer = lambda _: nullcontext()) -> Array:
-        """Launch every step, and return the logits."""
+    def run(
+        self,
+        images: Array,
+        choose: Chooser,
+        place: Placer = lambda _: nullcontext(),
+        logits: Array | None = None,
+    ) -> Array:
+        """Launch every step, and return the logits, in `logits` if that is given."""
         shape: Shape = images.shape[0], images.shape[1], images.shape[2]
         # A map that several streams fill must not take the place of one that is still being read.
         maps = {x: self._new_map(x, shape) for x, writers in self._writers.items() if writers[1:]}
         maps[self._image] = images
+        if logits is not None:
+            maps[self._logits] = logits
+        overflow = torch.zeros(1, dtype=torch.float32, device=self._device)
 
         def launch(step: Step, option: Option) -> None:
             if option is None:
+                step.check_source(maps, overflow)
                 maps[step.output] = step.run_cudnn(maps)
                 return
             if step.output not in maps:
@@ -64,6 +74,8 @@ class Network:
                 launch(step, choose(step, partial(launch, step)))
             for tensor in self._ends[index]:
                 del maps[tensor]
+        with place(len(self.steps) - 1):  # a NaN in the logits is reported to the caller
+            maps[self._logits].view(-1)[:1].add_(overflow)
         return maps[self._logits]
 
     def _new_map(self, tensor: Tensor, shape: Shape) -> Array:

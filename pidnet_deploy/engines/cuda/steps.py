@@ -11,6 +11,7 @@ from torch import Tensor as Array
 from pidnet_deploy.card import Shape
 from pidnet_deploy.engines.lowering.program import Assembly, Program
 from pidnet_deploy.engines.lowering.values import Conv, Expression, Tensor, View, expect
+from pidnet_deploy.kernels.gpu.finite import BLOCK, flag_not_finite
 from pidnet_deploy.kernels.gpu.writer import ConvForm, Form, kernel
 from pidnet_deploy.kernels.terms import Output, Term
 
@@ -109,6 +110,15 @@ class Step:
         ]
         kernel(self.source)[(self._programs(tile, shape),)](*arrays, *shape, **tile.settings())
 
+    def check_source(self, maps: dict[Tensor, Array], flag: Array) -> None:
+        """Write NaN to `flag` if the conv's input is not finite. cuDNN's ReLU turns NaN into 0.
+
+        The residual needs no check: its infinity passes the ReLU, and its NaN has come through the
+        block's convs too.
+        """
+        source = maps[self.inputs[0]]
+        flag_not_finite[(triton.cdiv(source.numel(), BLOCK),)](source, flag, source.numel(), BLOCK)
+
     def run_cudnn(self, maps: dict[Tensor, Array]) -> Array:
         """Launch cuDNN, which allocates its own output."""
         conv = self.form.conv
@@ -165,8 +175,10 @@ class GpuAssembly(Assembly[Step]):
         step = self._step((Output(target, term),), form)
 
         views = [view for view in self.operands if isinstance(view, View)]
-        if not from_image and all(view.width == view.tensor.channels for view in views):
-            bias = torch.tensor(conv.bias).to(self._device, self._dtype)
+        whole = not from_image and all(view.width == view.tensor.channels for view in views)
+        bias = torch.tensor(conv.bias).to(self._dtype)
+        if whole and weights.isfinite().all() and bias.isfinite().all():  # or cuDNN hides the NaN
+            bias = bias.to(self._device)
             match term:
                 case Term("relu", (inner,)) if inner == sums:
                     step.cudnn = Cudnn(bias, None)

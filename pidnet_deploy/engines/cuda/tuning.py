@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
@@ -14,6 +15,7 @@ from pidnet_deploy import cache
 from pidnet_deploy.card import Shape
 from pidnet_deploy.engines.cuda.network import Network
 from pidnet_deploy.engines.cuda.steps import Option, Step, Tile
+from pidnet_deploy.engines.driver import CaptureError
 from pidnet_deploy.errors import PidnetError, summary
 from pidnet_deploy.progress import bar
 
@@ -69,6 +71,9 @@ class Tuner:
             try:
                 launch(option)
                 times[option] = self._time(partial(launch, option)) if options[1:] else 0
+            except CaptureError as error:  # it runs, and may well be the fastest
+                _log.debug("%s could not be timed: %s", option or "cuDNN", error)
+                times[option] = math.inf
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # too little shared memory, or no cuDNN plan for the form
@@ -78,7 +83,8 @@ class Tuner:
         best = min(times, key=times.__getitem__)
         key = self._key(step, shape)
         self._chosen[key] = best
-        cache.save(cache.entry("choice", key), json.dumps(best).encode())
+        if math.inf not in times.values():  # or else the next start chooses again
+            cache.save(cache.entry("choice", key), json.dumps(best).encode())
         return best
 
     def _key(self, step: Step, shape: Shape) -> object:
