@@ -42,13 +42,19 @@ class VideoReader:
         place, options = source.place, {}
         if source.kind == "video":  # a playlist in disguise must not reach the network
             place, options = f"file:{place}", {"protocol_whitelist": "file"}
+        elif place.lower().startswith("rtsp"):  # UDP does not get through NAT, or to a container
+            options = {"rtsp_flags": "prefer_tcp"}
+        # Before 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
+        tags = (
+            {"metadata_errors": "replace"} if int(self._av.__version__.split(".")[0]) < 19 else {}
+        )
         try:
             self._container = self._av.open(
                 place,
                 format="v4l2" if source.kind == "camera" else None,
                 options=options,
                 timeout=_TIMEOUT_SECONDS if source.live else None,
-                metadata_errors="replace",
+                **tags,
             )
         except self._av.FFmpegError as error:
             raise Unreadable(
@@ -58,13 +64,14 @@ class VideoReader:
         try:
             if stream is None or stream.codec_context is None or stream.name == "ansi":
                 raise PidnetError(f"{source} is not an image or a video")
-            check_size(stream.height or 1, stream.width or 1, str(source))
+            codec = stream.codec_context
+            check_size(codec.height or 1, codec.width or 1, str(source))
         except PidnetError as error:
             self._container.close()
             raise Unreadable(str(error)) from error
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        stream.thread_count = threads
-        stream.thread_type = "SLICE" if source.live else "AUTO"  # threads by frame add delay
+        codec.options = {"max_pixels": str(MAX_PIXELS)}
+        codec.thread_count = threads
+        codec.thread_type = "SLICE" if source.live else "AUTO"  # threads by frame add delay
         self.rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
         self.count: int | None = None if source.live else stream.frames or None
         self._damaged, self._reached = 0, 0.0  # packets; seconds into any of the file's streams
@@ -140,7 +147,7 @@ class VideoWriter:
         try:
             stream = self._stream or self._open(picture, frame.aspect)
             rgb = self._av.VideoFrame.from_numpy_buffer(picture, format="rgb24")
-            form = stream.width, stream.height, "yuv420p"
+            form = stream.codec_context.width, stream.codec_context.height, "yuv420p"
             yuv = self._converter.reformat(rgb, *form, interpolation="FAST_BILINEAR", threads=1)
             yuv.pts, yuv.time_base = round(frame.seconds * _TICKS), Fraction(1, _TICKS)
             stream.container.mux(stream.encode(yuv))
@@ -164,8 +171,8 @@ class VideoWriter:
         container = self._stack.enter_context(self._av.open(file, "w", "mp4"))
         container.metadata["comment"] = self._comment
         stream = container.add_stream("libx264", self._rate, _ENCODING)
-        stream.height, stream.width, stream.pix_fmt = *picture.shape[:2], "yuv420p"
         codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *picture.shape[:2], "yuv420p"
         codec.time_base, codec.sample_aspect_ratio = Fraction(1, _TICKS), aspect
         codec.colorspace, codec.thread_type, codec.thread_count = _BT_601, "FRAME", self._threads
         self._stream = stream
