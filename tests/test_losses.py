@@ -80,6 +80,27 @@ def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["cityscapes", "camvid"])
+def test_the_papers_recipes_keep_the_authors_pixels_on_any_number_of_gpus(name):
+    settings = resolve_recipe(name).losses
+    assert {gpus * settings.kept_of(12 // gpus) for gpus in (1, 2, 4)} == {2 * 131_072}
+
+
+def test_ohem_keeps_pixels_in_proportion_to_the_images(authors):
+    heads = Heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
+    labels, edges = torch.tensor(authors["labels"].view(np.int8)), torch.tensor(authors["edges"])
+    settings = Losses(kept=90_000, kept_per_images=3 * len(labels))
+    total = losses(heads, labels, edges, settings, None).total(settings)
+    assert float(total) == pytest.approx(authors["total_kept30000"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "level"), [(None, 114), ("cityscapes", 0)])
+def test_a_crop_is_padded_as_its_recipe_says(name, level):
+    example = Example(np.full((8, 8, 3), 200, np.uint8), np.zeros((8, 8), np.int16))
+    crop = augment(example, (64, 64), resolve_recipe(name), np.random.default_rng(0))
+    assert np.unique(crop.pixels[crop.labels < 0]).tolist() == [level]
+
+
 def test_an_all_void_crop_and_no_predicted_boundary_give_zero():
     heads = Heads(torch.zeros(2, 3, 2, 2), torch.zeros(2, 3, 2, 2), torch.full((2, 1, 2, 2), -9.0))
     edges = torch.zeros(2, 9, 9)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -140,6 +141,29 @@ def test_muon_pasting_and_a_teacher_resume_to_the_same_weights(monkeypatch):
     torch.testing.assert_close(weights("cut/last.safetensors"), weights("whole/last.safetensors"))
     with pytest.raises(PidnetError, match="cannot load the teacher"):
         train("d", "other", recipe=Recipe(teacher="./d"))
+
+
+def test_a_run_of_the_last_releases_cityscapes_recipe_resumes():
+    text = (PACKAGED / "cityscapes.toml").read_text().replace("[1024, 1024]", "[64, 64]")
+    Path("new.toml").write_text(text)
+    Path("old.toml").write_text(re.sub(r"(?m)^(scales|padding|kept_per_images) .*", "", text))
+    options = {"weights": "random", "batch_size": 2, "device": "cpu"}
+    train(data_set(), "run", recipe="old.toml", epochs=1, **options)
+    done = train("d", "run", recipe="new.toml", epochs=2, resume=True, **options)
+    recipe = load_model(done.folder / "last.safetensors").card.recipe
+    assert (recipe["epochs"], recipe["scales"], recipe["padding"]) == (2, [0.5, 2.0], 114)
+
+
+def test_cudnn_times_its_kernels_for_training_steps_only():
+    seen = set()
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Conv2d):
+            seen.add((module.training, torch.backends.cudnn.benchmark))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(data_set(), epochs=1, batch_size=2, device="cpu")
+    assert (seen, torch.backends.cudnn.benchmark) == ({(True, True), (False, False)}, False)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(monkeypatch):

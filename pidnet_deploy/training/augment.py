@@ -73,7 +73,7 @@ def _cut(
     rows, top, bottom = _window(labels.shape[0], scale, size[0], height)
     columns, left, right = _window(labels.shape[1], scale, size[1], rng.random())
     inside = np.s_[: len(rows), : len(columns)]
-    pixels = np.full((*size, 3), _GREY, np.uint8)
+    pixels = np.full((*size, 3), recipe.padding, np.uint8)
     box = left, top, right, bottom
     pixels[inside] = _resized(image, (len(rows), len(columns)), box, recipe, rng)
     ids, near = np.full(size, VOID, np.int16), np.zeros(size, np.uint8)

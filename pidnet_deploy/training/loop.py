@@ -21,7 +21,7 @@ from pidnet_deploy.training.batches import Batches
 from pidnet_deploy.training.curves import Epoch
 from pidnet_deploy.training.folder import Folder, Progress
 from pidnet_deploy.training.learner import Learner, last_step
-from pidnet_deploy.training.recipe import Recipe
+from pidnet_deploy.training.recipe import Recipe, earlier_form
 from pidnet_deploy.training.start import Start
 from pidnet_deploy.training.tasks import Classification, Segmentation, Task
 from pidnet_deploy.training.team import Team, join
@@ -48,6 +48,8 @@ def run(
         variant = find_variant(str(recipe.variant))
         folder = Folder(Path(path or f"runs/pidnet_{variant.name}"))
         team.lead(lambda: folder.check(resume))
+        if resume:
+            recipe = team.lead(lambda: _recipe_to_resume(recipe, folder))
         kind = Classification if recipe.task == "classification" else Segmentation
         task = kind(recipe, variant.switched(recipe.network), data, team.device, show)
         batches = Batches(task, recipe, team)
@@ -101,16 +103,31 @@ def _find_start(recipe: Recipe, show: bool) -> tuple[Recipe, Start | None]:
     return replace(recipe, variant=(variant or start.variant).name), start
 
 
+def _recipe_to_resume(recipe: Recipe, folder: Folder) -> Recipe:
+    """Let a run that release 0.2.0 started with one of the paper's recipes end as it began."""
+    earlier = earlier_form(recipe)
+    saved = earlier != recipe and folder.read_state()
+    if not saved or _changes(saved[0].recipe, earlier):
+        return recipe
+    _log.info("This run keeps the scales, padding and OHEM that it was started with.")
+    return earlier
+
+
+def _changes(stored: Recipe, recipe: Recipe) -> list[tuple[str, object, object]]:
+    """List the fields that a resumed run may not change and that differ, with both values."""
+    before, now = asdict(stored), asdict(recipe.public())
+    fixed = [name for name in now if name not in ("epochs", "weights")]
+    return [(name, before[name], now[name]) for name in fixed if before[name] != now[name]]
+
+
 def _check_same_run(state: Progress, recipe: Recipe, task: Task, folder: Folder) -> None:
     if state.data != task.fingerprint:
         raise PidnetError(f"the run in {folder.path} was started on other data or other classes")
-    before, now = asdict(state.recipe), asdict(recipe.public())
-    if changed := [
-        name for name in now if name not in ("epochs", "weights") and before[name] != now[name]
-    ]:
+    if changes := _changes(state.recipe, recipe):
+        name, before, now = changes[0]
         raise PidnetError(
-            f"the run in {folder.path} was started with {changed[0]} = {before[changed[0]]}, not"
-            f" {now[changed[0]]}; resume it with the same options"
+            f"the run in {folder.path} was started with {name} = {before}, not {now}; resume it"
+            " with the same options"
         )
     if recipe.epochs != state.recipe.epochs:
         _log.info("The schedule changes from %d epochs to %d.", state.recipe.epochs, recipe.epochs)

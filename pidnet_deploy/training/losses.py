@@ -47,7 +47,7 @@ def losses(
     known, classes = labels >= 0, labels.clamp(min=0).long()
     weight = known.float() if class_weights is None else class_weights[classes] * known
     surprise = _Surprise.apply(heads.main.float(), classes)
-    kept = settings.kept if settings.ohem else None
+    kept = settings.kept_of(len(labels)) if settings.ohem else None
     main = _mean_of_hard(surprise, weight, known, kept)
 
     detail = boundary = aware = overlap = main.new_zeros(())
@@ -98,7 +98,8 @@ def _mean_of_hard(surprise: Tensor, weight: Tensor, among: Tensor, kept: int | N
     if kept is not None:
         chosen = among & (values > _HARD)
         if chosen.count_nonzero() <= kept and len(candidates := values[among]):
-            threshold = candidates.kthvalue(max(len(candidates) - kept, 1)).values
+            # Not `kthvalue`, which on a GPU gives the whole tensor to one block of threads.
+            threshold = candidates.topk(min(kept + 1, len(candidates)), sorted=False).values.min()
             chosen = among & (values > threshold.clamp(max=_HARD))
     return (surprise * (weight * chosen)).sum() / chosen.count_nonzero().clamp(min=1)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from pidnet_deploy.card import RANDOM, Switches
+from pidnet_deploy.card import RANDOM, Byte, Switches
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import PathLike, printable, read_text
 from pidnet_deploy.limits import MAX_SIDE, check_size
@@ -29,10 +29,15 @@ class Losses(Struct, frozen=True, forbid_unknown_fields=True):
     boundary_aware: Amount = 1.0  # l3
     ohem: bool = True
     kept: Annotated[int, Meta(ge=1)] = 131_072  # pixels of a batch that OHEM keeps at least
+    kept_per_images: Annotated[int, Meta(ge=1)] | None = None  # None is each process's batch
     class_weights: bool = False
     edge_margin: Annotated[int, Meta(ge=0, le=64)] = 0
     overlap: Amount = 0.0  # not in the paper: soft IoU, in which every class counts alike
     teacher: Amount = 2.0  # where the recipe has one
+
+    def kept_of(self, images: int) -> int:
+        """Return how many pixels of this many images OHEM keeps at least."""
+        return max(self.kept * images // (self.kept_per_images or images), 1)
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
@@ -48,6 +53,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
     crop: tuple[Side, Side] | None = None
     scales: tuple[Scale, Scale] = (0.5, 2.0)
+    padding: Byte = 114  # the grey level of a crop where the scaled image falls short
     flip: bool = True
     colour_jitter: Share = 0.3
     paste: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -84,6 +90,14 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         paths = {"weights": self.weights, "teacher": self.teacher, "classes": self.classes}
         names = {field: path and printable(Path(path).name) for field, path in paths.items()}
         return msgspec.structs.replace(self, **names)
+
+
+def earlier_form(recipe: Recipe) -> Recipe:
+    """Return a recipe with the authors' scales, padding and OHEM as release 0.2.0 had it."""
+    if (recipe.scales, recipe.padding, recipe.losses.kept_per_images) != ((0.5, 2.1), 0, 6):
+        return recipe
+    losses = msgspec.structs.replace(recipe.losses, kept_per_images=None)
+    return msgspec.structs.replace(recipe, scales=(0.5, 2.0), padding=114, losses=losses)
 
 
 def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe:

@@ -71,6 +71,11 @@ const size_t total = size_t(1) << 28;
 thread_local int contexts = 0;
 thread_local Mode threadMode = GLOBAL;
 
+const char* errorName(int error) {
+  return error == UNSUPPORTED   ? "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"
+         : error == INVALIDATED ? "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"
+                                : nullptr;
+}
 Stream* find(Stream* stream) { return uintptr_t(stream) <= 2 ? &legacy : stream; }
 int invalidate(Capture& capture, int error) { return capture.invalid = true, error; }
 int push(Stream* stream, Work work) {
@@ -166,6 +171,7 @@ std::map<std::string, Kernel> kernels{{"resize", wrap(resize)}, {"winners", wrap
 const std::map<std::string, void*> functions{
     ANYWHERE(cuInit, (unsigned)),
     ANYWHERE(cuDriverGetVersion, (int* out), *out = 13000),
+    ANYWHERE(cuGetErrorName, (int error, const char** out), *out = errorName(error)),
     ANYWHERE(cuDeviceGetCount, (int* out), *out = 1),
     ANYWHERE(cuDeviceGet, (int* out, int index), *out = index),
     ANYWHERE(cuDeviceGetName, (char* out, int, int), strcpy(out, "Emulated GPU")),
