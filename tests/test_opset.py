@@ -13,7 +13,7 @@ from pidnet_deploy.data.layouts import open_calibration
 from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Request
 from pidnet_deploy.engines.ort import OnnxRuntimeEngine
-from pidnet_deploy.export.graph import cut_at_logits, lower_opset, parse_model
+from pidnet_deploy.export.graph import cut_at_logits, parse_model, relabel_opset
 from pidnet_deploy.export.int8 import to_int8
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.scene import street_scene
@@ -40,14 +40,16 @@ def test_a_new_file_is_valid_opset_18(precision):
     onnx.checker.check_model(model, full_check=True)
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_both_opsets_give_the_same_logits(packaged_onnx, backend):
-    model = onnx.load(packaged_onnx)
+@pytest.mark.parametrize(
+    ("backend", "precision"), [*((name, "fp32") for name in CPU_BACKENDS), ("onnxruntime", "fp16")]
+)
+def test_both_opsets_give_the_same_logits(backend, precision):
+    model = onnx.load(export_onnx(path="18.onnx", size=(120, 160), precision=precision).path)
     model.opset_import[0].version = 19
     onnx.save(model, "19.onnx")
     new, old = (
-        Segmenter(file, backend=backend, device="cpu").logits(street_scene((360, 480)))
-        for file in (packaged_onnx, "19.onnx")
+        Segmenter(file, backend=backend, device="cpu").logits(street_scene((120, 160)))
+        for file in ("18.onnx", "19.onnx")
     )
     np.testing.assert_allclose(new, old, atol=1e-4)
 
@@ -72,7 +74,7 @@ def test_a_graph_that_needs_opset_19_keeps_it(stored):
     model = onnx.load(stored)
     pool = next(node for node in model.graph.node if node.op_type == "AveragePool")
     pool.attribute.append(onnx.helper.make_attribute("dilations", [1, 1]))
-    lower_opset(model)
+    relabel_opset(model, 18)
     assert opsets(model) == [("", 19)]
 
 

@@ -11,7 +11,7 @@ from pidnet_deploy.engines.artefact import Artefact
 from pidnet_deploy.engines.base import Laps, Request
 from pidnet_deploy.engines.host import HostEngine
 from pidnet_deploy.errors import PidnetError, install_hint, require, summary
-from pidnet_deploy.export.graph import IMAGE, LOGITS, lower_opset
+from pidnet_deploy.export.graph import IMAGE, LOGITS, OPSET, relabel_opset
 from pidnet_deploy.export.half import to_fp16
 from pidnet_deploy.kernels.reference import Logits
 
@@ -34,6 +34,7 @@ class OnnxRuntimeEngine(HostEngine):
         if request.gpu is None:
             if card.precision == "fp16":  # the CPU provider widens FP16 convs
                 self.precision = "fp32"
+                relabel_opset(graph, 19)  # at 18 it turns FP16 ReLUs into Max, and fuses none
         else:
             if _CUDA not in runtime.get_available_providers():
                 raise PidnetError(
@@ -43,7 +44,7 @@ class OnnxRuntimeEngine(HostEngine):
             if hasattr(runtime, "preload_dlls"):
                 runtime.preload_dlls()
             providers.insert(0, (_CUDA, {"device_id": request.gpu, "use_tf32": 0}))
-            lower_opset(graph)
+            relabel_opset(graph, OPSET)
             if (card.precision, request.precision) == ("fp32", "fp16"):
                 to_fp16(graph)
                 self.precision = "fp16"

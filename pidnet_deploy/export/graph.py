@@ -75,18 +75,18 @@ def declare(model: onnx.ModelProto, card: Card) -> None:
     onnx.helper.set_model_props(model, others | {METADATA_KEY: card.to_json()})
 
 
-def lower_opset(model: onnx.ModelProto) -> None:
-    """Relabel a file of opset 19, as releases up to 0.2.0 wrote, as opset 18.
+def relabel_opset(model: onnx.ModelProto, version: int) -> None:
+    """Switch between opset 18 and opset 19, which releases up to 0.2.0 wrote.
 
     Opset 19 only added types and attributes to our operators. A graph that uses one keeps it.
     """
     for entry in model.opset_import:
-        if (entry.domain, entry.version) == ("", 19):
-            entry.version = OPSET
+        if not entry.domain and {entry.version, version} == {18, 19}:
+            before, entry.version = entry.version, version
             try:
                 onnx.checker.check_model(model, full_check=True)
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-                entry.version = 19
+                entry.version = before
 
 
 def cut_at_logits(model: onnx.ModelProto) -> None:
