@@ -16,7 +16,7 @@ test: .venv/installed
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2 --dist loadgroup
 
 test-gpu: .venv/installed
-	"$(BIN)/python" -m benchmarks.gpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
+	"$(BIN)/python" -m benchmarks.gpu $(if $(PIDNET_TEST_DATA),"$(PIDNET_TEST_DATA)")
 
 bench: .venv/installed
 	"$(BIN)/python" -m benchmarks.cpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"

@@ -1,5 +1,6 @@
 """The GPU pipelines that users would otherwise write, from a host image to a host mask."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,17 @@ from pidnet_deploy.engines.driver import Gpu
 from pidnet_deploy.errors import require
 
 
-def torch_compiled(weights: str, variant: str, size: Size) -> Segment:
-    """max-autotune, FP16, channels last, pinned uint8 transfers and an on-device argmax."""
-    pipeline = whole_pipeline(load_model(weights, variant), torch.float16).cuda()
-    compiled = torch.compile(pipeline.to(memory_format=torch.channels_last), mode="max-autotune")
-    staged = torch.empty(1, *size, 3, dtype=torch.uint8, pin_memory=True)
-    mask = torch.empty(1, *size, dtype=torch.uint8, pin_memory=True)
+def torch_compiled(weights: str, variant: str, size: Size, mode: str, device: str) -> Segment:
+    """FP16, channels last, CUDA graphs, pinned uint8 transfers and an on-device argmax."""
+    pipeline = whole_pipeline(load_model(weights, variant), torch.float16).to(device)
+    compiled = torch.compile(pipeline.to(memory_format=torch.channels_last), mode=mode)
+    staged = torch.empty(1, *size, 3, dtype=torch.uint8, pin_memory=device != "cpu")
+    mask = torch.empty(1, *size, dtype=torch.uint8, pin_memory=device != "cpu")
 
     @torch.no_grad()
     def segment(image: np.ndarray) -> np.ndarray:
         staged[0].copy_(torch.from_numpy(image))
-        mask.copy_(compiled(staged.cuda(non_blocking=True)), non_blocking=True)
+        mask.copy_(compiled(staged.to(device, non_blocking=True)), non_blocking=True)
         torch.cuda.synchronize()
         return mask[0].numpy()
 
@@ -45,6 +46,12 @@ def plain_onnx(weights: str, variant: str, size: Size, file: Path) -> Path:
     names = {"input_names": ["x"], "output_names": ["y"], "external_data": False, "verbose": False}
     torch.onnx.export(Half().eval(), (torch.zeros(1, 3, *size),), file, opset_version=18, **names)
     return file
+
+
+def has_onnxruntime_cuda() -> bool:
+    if not find_spec("onnxruntime"):
+        return False
+    return "CUDAExecutionProvider" in require("onnxruntime", "gpu").get_available_providers()
 
 
 def onnxruntime_cuda(file: Path) -> Segment:

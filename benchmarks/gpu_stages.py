@@ -1,6 +1,7 @@
 """The measurements that benchmarks.gpu runs, one to a process."""
 
 import itertools
+import logging
 import os
 import sys
 import tempfile
@@ -8,7 +9,8 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,12 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks import gpu_peers, peers
-from pidnet_deploy import Segmenter, build_engine, export_onnx, load_model
+from benchmarks.gpu_headline import AUTHORS, OURS, compiled
+from pidnet_deploy import CheckError, Segmenter, build_engine, export_onnx, load_model
+from pidnet_deploy.engines.arrays import GpuArray, packed
 from pidnet_deploy.engines.base import Laps
-from pidnet_deploy.engines.driver import open_gpu
-from pidnet_deploy.engines.torch_settings import plain_torch
+from pidnet_deploy.engines.driver import Memory, Stream, call, open_gpu
+from pidnet_deploy.engines.torch_settings import cudnn_benchmark
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.timing import measure
@@ -29,101 +33,181 @@ from pidnet_deploy.files import write_bytes
 from pidnet_deploy.images import to_pixels
 from pidnet_deploy.kernels import reference
 from pidnet_deploy.models.fusion import fuse
+from pidnet_deploy.scene import street_scene
+
+TORCH_DEVICE = "cuda"  # of the reference and the peers
+_LEAST_AGREEMENT = 0.995  # of FP16's masks with FP32's, for trained weights
+_MOST_LOGIT_ERROR = 5e-2  # root mean square, relative; as for an FP16 export
+_STREAMED_FRAMES = 2000
+_SECONDS = 0.5  # for each contender
 
 
 class Stage:
-    """One model, at one size, on the street frame."""
+    """One model at one size, on the `cuda` backend in FP16. Nothing is timed unless it is right."""
 
     def __init__(self, variant: str, size: str) -> None:
-        data = Path(os.environ["PIDNET_TEST_DATA"])
         self.variant, self.size = variant, tuple(map(int, size.split("x")))
-        self.weights = str(data / "reference" / "camvid_s.pt") if variant == "s" else "random"
-        frame = to_pixels(data / "frames" / "street_1024x2048.jpg")
-        self.frame = np.ascontiguousarray(reference.resize(frame, self.size))
-        self.options = {"model": self.weights, "variant": variant, "device": "cuda"}
-        self.expected = Segmenter(**self.options, backend="torch").predict(self.frame).mask
-        self.figures: dict[str, Any] = {"random_weights": self.weights == "random"}
+        trained, self.frame = "camvid", street_scene(self.size)
+        if data := os.environ.get("PIDNET_TEST_DATA"):
+            trained = str(Path(data, "reference", "camvid_s.pt"))
+            frame = to_pixels(Path(data, "frames", "street_1024x2048.jpg"))
+            self.frame = np.ascontiguousarray(reference.resize(frame, self.size))
+        self.weights = trained if variant == "s" else "random"
+        self.model = {"model": self.weights, "variant": variant}
+        self.options = self.model | {"backend": "cuda", "device": "cuda"}
+        self.figures: dict[str, Any] = {}
+        self.record(weights=Path(self.weights).name, frame="photograph" if data else "drawn")
+
+        # Such as that of a failed capture, which would explain a slow figure.
+        logging.getLogger("pidnet_deploy.engines.driver").addFilter(self._keep_warning)
+        self.exact = Segmenter(**self.model, backend="torch", device=TORCH_DEVICE)
+        self.expected = self.exact.predict(self.frame).mask
+        start = time.perf_counter()
+        self.ours = Segmenter(**self.options, progress=True)
+        found, expected = self.ours.logits(self.frame), self.exact.logits(self.frame)
+        error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+        self.record(start_s=time.perf_counter() - start, logit_error=error)
+        if not error <= _MOST_LOGIT_ERROR:
+            raise CheckError(f"our logits differ from PyTorch's by {error:.2g} of their size")
 
     def record(self, **figures: Any) -> None:
         """Keep figures at once, in case a later step crashes."""
         self.figures |= figures | {"versions": this_machine("cuda").versions}
         write_bytes(Path(os.environ["PIDNET_FIGURES"]), msgspec.json.encode(self.figures))
 
-    def agreement(self, mask: np.ndarray) -> float:
-        return float((mask == self.expected).mean())
+    def _keep_warning(self, warning: logging.LogRecord) -> bool:
+        self.record(warning=warning.getMessage())
+        return True
 
-    def ours(self) -> None:
-        """Measure the `cuda` backend in FP16, and the paper's protocol beside it."""
-        start = time.perf_counter()
-        segmenter = Segmenter(**self.options, backend="cuda")
-        mask = segmenter.predict(self.frame).mask
-        self.record(start_s=time.perf_counter() - start, agreement=self.agreement(mask))
-        pinned = segmenter.buffer(*self.size)
+    def sources(self) -> dict[str, Any]:
+        """Return the frame in each kind of memory."""
+        pinned = self.ours.buffer(*self.size)
         pinned[...] = self.frame
-        calls = {"host": self.frame, "pinned": pinned, "gpu": torch.tensor(self.frame).cuda()}
-        latencies = measure({k: partial(segmenter.predict, x) for k, x in calls.items()}, 0.5)
-        segmenter.predict(self.frame, laps=(laps := Laps()))
+        return {"host": self.frame, "pinned": pinned, "gpu": upload(self.frame)}
+
+    def check(self) -> None:
+        """Compare our masks with PyTorch FP32's, for each way of calling that is timed later."""
+        agreement = {}
+        for name, source in self.sources().items():
+            agreement[name] = share_alike(self.ours.predict(source).mask, self.expected)
+        # Frames that differ, so that a mask from another frame's buffers is seen.
+        frames = [np.roll(self.frame, n * self.size[1] // 8, 1) for n in range(8)]
+        masks = [result.mask for result in self.ours.stream(frames)]
+        expected = (self.exact.predict(frame).mask for frame in frames)
+        agreement["stream"] = min(map(share_alike, masks, expected))
+        self.record(agreement=agreement)
+        if wrong := [name for name, share in agreement.items() if share < _LEAST_AGREEMENT]:
+            raise CheckError(f"our masks differ from PyTorch's for: {', '.join(wrong)}")
+
+    def headline(self) -> None:
+        """Time our pipeline, and then the authors' and the protocol of their paper."""
+        sources, ours = self.sources(), self.ours
+        with open_gpu(0).current():
+            self.record(network_ms=back_to_back(self.launch_network()))
+        rates = {}
+        for name, source in sources.items():
+            for count in (_STREAMED_FRAMES // 20, _STREAMED_FRAMES):  # the first warms up
+                start = time.perf_counter()
+                deque(ours.stream(itertools.repeat(source, count)), 0)
+            rates[name] = count / (time.perf_counter() - start)
+            self.record(stream_fps=rates)
+        latencies = measure({k: partial(ours.predict, x) for k, x in sources.items()}, _SECONDS)
+        ours.predict(self.frame, laps=(laps := Laps()))
         self.record(latency_ms=latencies, phases_ms={k: 1e3 * s for k, s in laps.seconds.items()})
 
-        engine = segmenter._engine
-        lane = engine._idle[-1]
-        with engine.hardware.current():
-            self.record(network_ms=back_to_back(lane.network.launch), kernels_us=profile(lane))
-        for count in (50, 2000):
-            start = time.perf_counter()
-            deque(segmenter.stream(itertools.repeat(self.frame, count)), 0)
-        self.record(stream_fps=count / (time.perf_counter() - start))
-
-        with plain_torch(0):  # network alone, BN fused, batch 1, FP32
-            fused = fuse(load_model(self.weights, self.variant)).cuda()
-            x = torch.randn(1, 3, *self.size, device="cuda")
+        model = self.weights, self.variant
+        self.compare({AUTHORS: lambda: peers.torch_stock(*model, TORCH_DEVICE)})
+        with cudnn_benchmark(), torch.no_grad():  # the network alone, BN fused, batch 1
+            fused = fuse(load_model(*model)).to(TORCH_DEVICE)
+            x = torch.randn(1, 3, *self.size, device=TORCH_DEVICE)
             self.record(papers_protocol_eager_fps=1000 / back_to_back(partial(fused, x)))
-        self.record(warm_process=footprint(self.frame, self.options | {"backend": "cuda"}))
 
-    def batch(self) -> None:
-        segmenter = Segmenter(**self.options, backend="cuda")
-        run = partial(segmenter.predict_batch, [self.frame] * 8)
-        self.record(agreement=self.agreement(run()[-1].mask), latency_ms=measure({"8": run}, 1))
+    def torch_compile(self, mode: str = "reduce-overhead") -> None:
+        arguments = self.weights, self.variant, self.size, mode, TORCH_DEVICE
+        self.compare({compiled(mode): lambda: gpu_peers.torch_compiled(*arguments)})
 
-    def peers(self) -> None:
-        """Time every pipeline that runs here in turns. Each round adds one more."""
+    def max_autotune(self) -> None:
+        self.torch_compile("max-autotune")
+
+    def runtimes(self) -> None:
+        """Time TensorRT and ONNX Runtime's CUDA provider, as far as they are installed."""
         model = self.weights, self.variant
         card = replace(load_model(*model).card, size=self.size, batch=1, precision="fp16")
         with tempfile.TemporaryDirectory() as folder:
-            half = Path(folder, "half.onnx")
+            plain = cache(partial(gpu_peers.plain_onnx, *model, self.size, Path(folder, "16.onnx")))
 
-            def plain() -> Path:
-                return half if half.exists() else gpu_peers.plain_onnx(*model, self.size, half)
+            def our_plan(output: str) -> peers.Segment:
+                file = Path(folder, f"{output}.onnx")
+                export_onnx(self.weights, file, variant=self.variant, size=self.size)
+                return peers.Ours(model=build_engine(file, precision="fp16", output=output))
 
-            def our_plan() -> peers.Segment:
-                onnx = Path(folder, "ours.onnx")
-                export_onnx(
-                    self.weights, onnx, variant=self.variant, size=self.size, output="logits"
-                )
-                return peers.Ours(model=build_engine(onnx, precision="fp16"))
-
-            openers: dict[str, Callable[[], peers.Segment]] = {
-                "ours, cuda, FP16": lambda: peers.Ours(**self.options, backend="cuda"),
-                "the authors' way, FP32": lambda: peers.torch_stock(*model, "cuda"),
-                "torch.compile, FP16": lambda: gpu_peers.torch_compiled(*model, self.size),
-                "ours, tensorrt, FP16": our_plan,
-                "TensorRT, usual, FP16": lambda: gpu_peers.tensorrt_usual(
+            openers: dict[str, Callable[[], peers.Segment]] = {}
+            if find_spec("tensorrt") or find_spec("tensorrt_rtx"):
+                openers["ours, tensorrt, FP16"] = partial(our_plan, "logits")
+                openers["ours, tensorrt, FP16, --output mask"] = partial(our_plan, "mask")
+                openers["TensorRT, usual, FP16"] = lambda: gpu_peers.tensorrt_usual(
                     plain(), card, open_gpu(0)
-                ),
-                "ONNX Runtime CUDA, stock, FP16": lambda: gpu_peers.onnxruntime_cuda(plain()),
-            }
-            running, agreement, failed = {}, {}, {}
-            for name, opener in openers.items():
+                )
+            if gpu_peers.has_onnxruntime_cuda():
+                openers["ONNX Runtime CUDA, stock, FP16"] = lambda: gpu_peers.onnxruntime_cuda(
+                    plain()
+                )
+            self.record(installed=list(openers))
+            self.compare(openers)
+
+    def batch(self) -> None:
+        run = partial(self.ours.predict_batch, [self.frame] * 8)
+        if (share := share_alike(run()[-1].mask, self.expected)) < _LEAST_AGREEMENT:
+            raise CheckError(f"only {share:.2%} of a batch's last mask is as PyTorch's")
+        self.record(agreement=share, latency_ms=measure({"8": run}, 2 * _SECONDS))
+
+    def profile(self) -> None:
+        """Measure a new process, and last each kernel: the profiler slows all that follows it."""
+        self.record(warm_process=footprint(self.frame, self.options))
+        with open_gpu(0).current():
+            self.record(kernels_us=profile(self.launch_network()))
+
+    def launch_network(self) -> Callable[[], None]:
+        """Return the function that enqueues the network alone."""
+        return self.ours._engine._idle[-1].network.launch
+
+    def compare(self, openers: dict[str, Callable[[], peers.Segment]]) -> None:
+        """Time peers in turns with ours. Each round adds one, and a failure stops no other.
+
+        As in the authors' evaluation, peers have `cudnn.benchmark` on, and TF32 on for convs.
+        """
+        running = {OURS: partial(self.ours.predict, self.frame)}
+        agreement, failed = {}, {}
+        for name, opener in openers.items():
+            with cudnn_benchmark():
                 try:
                     segment = opener()
-                    agreement[name] = self.agreement(segment(self.frame))
-                except Exception as error:  # a peer that is missing here must not stop the others
+                    for _ in range(3):  # torch.compile records its graph on a later call
+                        agreement[name] = share_alike(segment(self.frame), self.expected)
+                except Exception as error:
                     traceback.print_exc()
                     failed[name] = f"{type(error).__name__}: {error}"[:500]
-                    self.record(not_run=failed)
+                    self.record(failed=failed)
                     continue
                 running[name] = partial(segment, self.frame)
-                self.record(latency_ms=measure(running, 0.5), agreement=agreement)
+                self.record(in_turns_ms=measure(running, _SECONDS), peer_agreement=agreement)
+        if failed:
+            raise CheckError(f"these did not run: {'; '.join(failed)}")
+
+
+def upload(image: np.ndarray) -> GpuArray:
+    with (gpu := open_gpu(0)).current():
+        memory, stream = Memory(gpu, image.size), Stream(gpu)
+        call("cuMemcpyHtoDAsync", memory.address, image.ctypes.data, image.size, stream.handle)
+        stream.wait()
+    return packed(memory.address, image.shape, memory)
+
+
+def share_alike(mask: Any, expected: np.ndarray) -> float:
+    """Return the share of pixels on which a mask, on the host or the GPU, is as expected."""
+    if isinstance(mask, GpuArray):
+        mask = torch.as_tensor(mask, device=TORCH_DEVICE).cpu().numpy()
+    return float((mask == expected).mean())
 
 
 def back_to_back(launch: Callable[[], object], count: int = 100) -> float:
@@ -137,10 +221,10 @@ def back_to_back(launch: Callable[[], object], count: int = 100) -> float:
     return 1000 * (time.perf_counter() - start) / count
 
 
-def profile(lane: Any) -> list[tuple[str, float, float]]:
+def profile(launch: Callable[[], None]) -> list[tuple[str, float, float]]:
     """Return each kernel of one replay, with its start and its length."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        lane.network.launch()
+        launch()
         torch.cuda.synchronize()
     kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     zero = min((event.time_range.start for event in kernels), default=0)

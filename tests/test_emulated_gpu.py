@@ -20,6 +20,7 @@ def test_the_gpu_pipeline_on_an_emulated_driver(emulated_driver):
             "-p",
             "no:cacheprovider",
             "tests/gpu/test_pipeline.py",
+            "tests/gpu/test_benchmarks.py",
             "tests/gpu/test_captures.py",
             "tests/gpu/test_examples.py",
             "-k",

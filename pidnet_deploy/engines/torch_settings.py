@@ -1,4 +1,4 @@
-"""The state in which our backends call torch."""
+"""The state in which our backends and training call torch."""
 
 import threading
 from collections.abc import Iterator
@@ -19,6 +19,16 @@ def require_cuda() -> None:
             f"torch {torch.__version__} cannot use the GPU; install a CUDA build that the driver"
             " supports"
         )
+
+
+@contextmanager
+def cudnn_benchmark() -> Iterator[None]:
+    """Let cuDNN time its kernels for each new shape, and then restore the application's setting."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @contextmanager

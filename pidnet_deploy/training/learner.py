@@ -2,14 +2,13 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pidnet_deploy.engines.torch_settings import cudnn_benchmark
 from pidnet_deploy.errors import CheckError
 from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Recipe
@@ -62,16 +61,6 @@ def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, O
     return optimisers | {"optimiser": torch.optim.AdamW(groups, fused=True)}
 
 
-@contextmanager
-def _cudnn_benchmark() -> Iterator[None]:
-    """Let cuDNN time its kernels. That pays for crops of one size, and not for validation."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
-
-
 class _Training(nn.Module):
     """Makes a task's way of running the network a `forward`, which DDP needs to see."""
 
@@ -102,7 +91,7 @@ class Learner:
             for module in (self.average, self._model)
         ]
 
-    @_cudnn_benchmark()
+    @cudnn_benchmark()  # which pays for crops of one size, and not for validation's images
     def step(self, batch: list[Tensor], step: int, steps: int) -> float:
         """Learn from a batch, and return its loss. One that is not finite changes no weight."""
         pixels, *targets = (tensor.to(self._team.device, non_blocking=True) for tensor in batch)
