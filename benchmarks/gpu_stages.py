@@ -223,7 +223,7 @@ def back_to_back(launch: Callable[[], object], count: int = 100) -> float:
 
 def profile(launch: Callable[[], None]) -> list[tuple[str, float, float]]:
     """Return each kernel of one replay, with its start and its length."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with torch.profiler.profile() as profiler:
         launch()
         torch.cuda.synchronize()
     kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
