@@ -151,7 +151,7 @@ def test_a_run_of_the_last_releases_cityscapes_recipe_resumes():
     train(data_set(), "run", recipe="old.toml", epochs=1, **options)
     done = train("d", "run", recipe="new.toml", epochs=2, resume=True, **options)
     recipe = load_model(done.folder / "last.safetensors").card.recipe
-    assert (recipe["epochs"], recipe["scales"], recipe["padding"]) == (2, [0.5, 2.0], 114)
+    assert (recipe["epochs"], recipe["scales"], "padding" in recipe) == (2, [0.5, 2.0], False)
 
 
 def test_cudnn_times_its_kernels_for_training_steps_only():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -73,7 +74,7 @@ def _cut(
     rows, top, bottom = _window(labels.shape[0], scale, size[0], height)
     columns, left, right = _window(labels.shape[1], scale, size[1], rng.random())
     inside = np.s_[: len(rows), : len(columns)]
-    pixels = np.full((*size, 3), recipe.padding, np.uint8)
+    pixels = np.full((*size, 3), _GREY if recipe.padding is UNSET else recipe.padding, np.uint8)
     box = left, top, right, bottom
     pixels[inside] = _resized(image, (len(rows), len(columns)), box, recipe, rng)
     ids, near = np.full(size, VOID, np.int16), np.zeros(size, np.uint8)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from pidnet_deploy.card import RANDOM, Byte, Switches
 from pidnet_deploy.errors import PidnetError
@@ -29,7 +29,7 @@ class Losses(Struct, frozen=True, forbid_unknown_fields=True):
     boundary_aware: Amount = 1.0  # l3
     ohem: bool = True
     kept: Annotated[int, Meta(ge=1)] = 131_072  # pixels of a batch that OHEM keeps at least
-    kept_per_images: Annotated[int, Meta(ge=1)] | None = None  # None is each process's batch
+    kept_per_images: Annotated[int, Meta(ge=1)] | UnsetType = UNSET  # or each process's batch
     class_weights: bool = False
     edge_margin: Annotated[int, Meta(ge=0, le=64)] = 0
     overlap: Amount = 0.0  # not in the paper: soft IoU, in which every class counts alike
@@ -37,11 +37,17 @@ class Losses(Struct, frozen=True, forbid_unknown_fields=True):
 
     def kept_of(self, images: int) -> int:
         """Return how many pixels of this many images OHEM keeps at least."""
-        return max(self.kept * images // (self.kept_per_images or images), 1)
+        if self.kept_per_images is UNSET:
+            return self.kept
+        return max(self.kept * images // self.kept_per_images, 1)
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
-    """The defaults suit a few hundred images of the user's own."""
+    """The defaults suit a few hundred images of the user's own.
+
+    Fields that came after release 0.2.0 default to UNSET, so that a recipe which does not use them
+    is recorded just as it was then.
+    """
 
     task: Literal["segmentation", "classification"] = "segmentation"
     variant: str | None = None
@@ -53,7 +59,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
     crop: tuple[Side, Side] | None = None
     scales: tuple[Scale, Scale] = (0.5, 2.0)
-    padding: Byte = 114  # the grey level of a crop where the scaled image falls short
+    padding: Byte | UnsetType = UNSET  # the grey level where the scaled image falls short
     flip: bool = True
     colour_jitter: Share = 0.3
     paste: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -96,8 +102,8 @@ def earlier_form(recipe: Recipe) -> Recipe:
     """Return a recipe with the authors' scales, padding and OHEM as release 0.2.0 had it."""
     if (recipe.scales, recipe.padding, recipe.losses.kept_per_images) != ((0.5, 2.1), 0, 6):
         return recipe
-    losses = msgspec.structs.replace(recipe.losses, kept_per_images=None)
-    return msgspec.structs.replace(recipe, scales=(0.5, 2.0), padding=114, losses=losses)
+    losses = msgspec.structs.replace(recipe.losses, kept_per_images=UNSET)
+    return msgspec.structs.replace(recipe, scales=(0.5, 2.0), padding=UNSET, losses=losses)
 
 
 def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe:
