@@ -79,7 +79,7 @@ class Calibration(Struct, frozen=True):
         """Return a few lines for people."""
         others = f"{self.held_out} held out" if self.held_out else "its mirror image"
         drop = "" if self.miou_drop is None else f", and mIoU changes by {-self.miou_drop:+.2f}"
-        kept = f"\nKept in FP32: {', '.join(self.float_layers)}." if self.float_layers else ""
+        kept = f"\nNot quantised: {', '.join(self.float_layers)}." if self.float_layers else ""
         return (
             f"Calibrated on {self.images} image{'s' * (self.images != 1)}. On {others},"
             f" {self.agreement:.2%} of pixels agree with FP32{drop}.{kept}"

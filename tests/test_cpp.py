@@ -18,6 +18,7 @@ from pidnet_deploy.engines.native import ahead
 from pidnet_deploy.files import sha256
 from pidnet_deploy.kernels.cpu.target import Target, host
 from pidnet_deploy.scene import street_scene
+from tests import one_output
 from tests.support import ROOT, command, damage, needs_native, refused, save
 
 pytestmark = [
@@ -268,3 +269,10 @@ def test_an_engine_asks_only_for_what_it_uses():
     ]
     assert used[0] == {"+avx2", "+fma", "+avx512bw"}
     assert used[1] == used[0] | {"+avx512vnni"}
+
+
+def test_a_head_with_one_output_is_thresholded(programs):
+    weights = one_output.checkpoint("w.safetensors")
+    new = export_onnx(weights, "new.onnx", classes=["road"], size=(360, 480)).path
+    for model in (new, one_output.as_released_in_0_2(new, "old.onnx")):
+        assert_agrees(programs, model, weights, "openvino", sizes=[(360, 480)])

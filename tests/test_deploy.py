@@ -47,6 +47,8 @@ def test_with_no_arguments_and_then_again(capsys):
     }
     for plan in plans:
         assert plan["note"] in out
+        card = json.loads(Path(f"{plan['file']}.json").read_text())
+        assert card["output"] == {"kernel": "logits", "graph": "mask"}[plan["mask"]]
         assert "its ONNX file" in refused(capsys, "bench", *shlex.split(plan["note"])[1:])
     assert_sound_page(
         "deploy/report.html", "PASS", "Built but not measured", "Latency against agreement"

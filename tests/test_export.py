@@ -25,7 +25,7 @@ def test_the_default_file_needs_no_code_of_ours(trained, shared, capsys):
     assert [path.name for path in Path().iterdir()] == ["pidnet_s.onnx"]
     model = onnx.load("pidnet_s.onnx")
     onnx.checker.check_model(model, full_check=True)
-    assert (model.ir_version, model.opset_import[0].version) == (10, 19)
+    assert (model.ir_version, model.opset_import[0].version) == (10, 18)
     assert not {"BatchNormalization", "Shape"} & {node.op_type for node in model.graph.node}
 
     image = street_scene((1024, 2048))

@@ -76,7 +76,7 @@ def test_the_file_is_standard_and_tells_how_it_was_made(int8):
     model = onnx.load(int8.path)
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
-    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 19)]
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 18)]
     calibration = int8.card.calibration
     assert (calibration.images, calibration.held_out, calibration.float_layers) == (25, 6, ())
     assert int8.path.stat().st_size < 9e6

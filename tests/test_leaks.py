@@ -10,6 +10,7 @@ from zipfile import ZipFile
 import numpy as np
 import onnx
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,6 +18,7 @@ from PIL import Image
 from pidnet_deploy import PidnetError, Segmenter, build_engine, export_onnx, load_model, save_model
 from pidnet_deploy.addresses import public_part
 from pidnet_deploy.classes import CAMVID, CITYSCAPES
+from pidnet_deploy.engines.plan import how_to_rebuild
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.kernels.cpu.target import host
 from pidnet_deploy.models.named import PACKAGED_FILE
@@ -105,13 +107,12 @@ def test_shipped_files_hold_no_path(untimed):
         assert (file, b"/acme" in data, os.fsencode(Path.cwd()) in data) == (file, False, False)
 
 
-def test_the_weights_are_still_found_where_they_were_exported(untimed, capsys):
+def test_the_weights_are_still_found_where_they_were_exported(untimed):
     weights, _ = in_a_clients_folder("acme")
     export_onnx(load_model(weights), "out/m.onnx", size=(64, 96))
     assert bench("out/m.onnx").passed
-    build_engine("out/m.onnx", "elsewhere/m.plan")
-    with pytest.raises(PidnetError, match=r"out/m\.onnx"):
-        Segmenter("elsewhere/m.plan", device="cuda:99")
+    plan = build_engine("out/m.onnx", "elsewhere/m.plan", precision="fp16")
+    assert "out/m.onnx --fp16" in how_to_rebuild(plan.path, plan.card)
 
 
 def test_an_older_files_path_is_used_and_not_passed_on(untimed, monkeypatch):
@@ -136,8 +137,6 @@ def test_classes_cannot_be_renamed_as_each_other(packaged_onnx, capsys):
 
 
 def test_assumed_names_can_be_put_in_any_order():
-    import torch
-
     torch.save(load_model("random").state_dict(), "w.pt")
     with Segmenter("w.pt", classes=sorted(CITYSCAPES), device="cpu") as segmenter:
         assert segmenter.classes[0] == "bicycle"

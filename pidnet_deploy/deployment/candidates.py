@@ -20,7 +20,7 @@ from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.engines.select import offers
 from pidnet_deploy.errors import CheckError, PidnetError
 from pidnet_deploy.export import export_onnx
-from pidnet_deploy.files import PathLike, output_path, printable, read_bytes, write_bytes
+from pidnet_deploy.files import PathLike, printable
 
 _log = logging.getLogger(__name__)
 _NO_IMAGES = "INT8 is calibrated on real images; pass --data or --calib"
@@ -80,36 +80,23 @@ class Workshop:
                 yield replace(found, note=problem)
                 continue
             for mask in _MASKS:
-                onnx = source if mask == "graph" else self._without_mask(source)
                 plan = self._path(size, f"{precision}{'_logits' * (mask == 'kernel')}.plan")
                 build = partial(
                     build_engine,
-                    onnx,
+                    source,
                     plan,
                     precision=precision,
+                    output="mask" if mask == "graph" else "logits",
                     device=gpu,
                     progress=self._progress,
                 )
-                if problem := self._attempt([plan, card_path(plan)], self.hashes[str(onnx)], build):
+                if problem := self._attempt(
+                    [plan, card_path(plan)], self.hashes[str(source)], build
+                ):
                     yield replace(found, note=problem)
                     break
                 note = "" if gpu else f"pidnet-bench --engine {shlex.quote(str(plan))}"
                 yield replace(found, mask=mask, file=str(plan), note=note, status="not measured")
-
-    def _without_mask(self, source: Path) -> Path:
-        """Write the same graph, cut at its logits."""
-        from pidnet_deploy.export.graph import cut_at_logits, declare, parse_model
-
-        def cut() -> None:
-            graph, card = parse_model(read_bytes(source), source)
-            cut_at_logits(graph)
-            declare(graph, replace(card, output="logits"))
-            write_bytes(output_path(path, "ONNX file"), graph.SerializeToString())
-
-        path = source.with_stem(f"{source.stem}_logits")
-        if str(path) not in self.hashes:
-            self._make([path], self.hashes[str(source)], cut)
-        return path
 
     def _path(self, size: Size, ending: str) -> Path:
         return self._folder / f"pidnet_{self._card.variant}_{format_size(size)}_{ending}"

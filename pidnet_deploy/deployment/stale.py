@@ -11,7 +11,7 @@ from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import read_bytes, read_text
 
 _log = logging.getLogger(__name__)
-_OUR_NAME = re.compile(r"pidnet_[\w-]+_\d+x\d+_(fp32|fp16|int8)(_logits|_mask)?\.(onnx|plan)")
+_OUR_NAME = re.compile(r"pidnet_[\w-]+_\d+x\d+_(fp32|fp16|int8)(_logits)?\.(onnx|plan)")
 
 
 def remove_stale_engines(folder: Path, card: Card, ledger: Ledger) -> list[str]:

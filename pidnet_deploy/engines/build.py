@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 import numpy as np
 from msgspec.structs import replace
 
+from pidnet_deploy import locations
 from pidnet_deploy.card import Card, Output, Plan, Shape, format_size
 from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.engines import trt
@@ -28,6 +28,7 @@ from pidnet_deploy.files import (
     sha256,
     write_bytes,
 )
+from pidnet_deploy.models.named import remember
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -146,10 +147,12 @@ def build_engine(
     target = f"SM {', '.join(map(str, targets))}" if targets else "RTX GPUs from SM 80 on"
     if gpu and not library.rtx:
         target = gpu.describe()
-    origin = printable(os.path.relpath(source, path.parent))
-    plan = Plan(sha256(data), library.name, library.version, target, origin, *profile)
+    plan = Plan(
+        sha256(data), library.name, library.version, target, printable(source.name), *profile
+    )
     card = replace(card, plan=plan)
     write_plan(path, data, card)
+    locations.remember(plan.sha256, source)
     return Built(path, card)
 
 
@@ -185,7 +188,8 @@ def _read(source: Path) -> tuple[ModelProto, Card]:
     for tensor in graph.graph.initializer:
         if not np.isfinite(to_array(tensor)).all():
             raise PidnetError(f"{tensor.name} in {source} holds NaN or infinity; export it again")
-    return graph, card
+    remember(card.weights)  # the engine's card will not repeat an older file's path
+    return graph, card.without_folders()
 
 
 def _choose_output(output: Output | None, path: Path, largest: Shape) -> Output:

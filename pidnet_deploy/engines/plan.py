@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from pidnet_deploy import locations
 from pidnet_deploy.card import Card, Plan, parse_card
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.files import read_text, replacing
@@ -49,7 +50,9 @@ def details(card: Card) -> Plan:
 
 def source_of(path: Path, card: Card) -> str:
     """Return a plan's ONNX file, quoted for a shell."""
-    return shlex.quote(str(path.parent / details(card).onnx))
+    plan = details(card)
+    places = [path.parent / plan.onnx, *locations.recall(plan.sha256)]
+    return shlex.quote(str(next(filter(Path.is_file, places), places[0])))
 
 
 def how_to_rebuild(path: Path, card: Card) -> str:

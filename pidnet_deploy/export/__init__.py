@@ -110,7 +110,7 @@ def export_onnx(
         cut_at_logits(graph)
         graph, calibration = to_int8(graph, card, dataset, tensorrt=tensorrt, progress=progress)
         card = replace(card, precision="int8", calibration=calibration)
-        outputs.add_outputs(graph, card, strips=not tensorrt)
+        outputs.add_outputs(graph, card)
         data = graph.SerializeToString()
     write_bytes(path, data)
     return Exported(path, card, error)

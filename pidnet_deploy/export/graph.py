@@ -8,10 +8,13 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from pidnet_deploy.card import METADATA_KEY, Card, logits_size, stored_card
+from pidnet_deploy.classes import as_binary
 from pidnet_deploy.errors import PidnetError, summary
+from pidnet_deploy.export.binary import add_background_logit
 
 IMAGE, LOGITS = "image", "logits"
 PLANES = "planes"  # the input of DeepStream's form
@@ -41,6 +44,10 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
         raise PidnetError(f"{path} is in DeepStream's form; export without --deepstream for this")
     if any(found.get(value.name) != _form(value) for value in interface(card)):
         raise PidnetError(f"the card of {path} does not describe its graph; export it again")
+    if len(card.classes) == 1:
+        cut_at_logits(model)
+        add_background_logit(model.graph)
+        declare(model, replace(card := as_binary(card), output="logits"))
     return model, card
 
 
