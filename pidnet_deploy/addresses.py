@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
+from pidnet_deploy.errors import PidnetError
+
 STREAM = re.compile(r"(rtsps?|rtmps?|rtp|srt|tcp|udp)://", re.IGNORECASE)
 _HIDDEN = "(address not shown)"
 # What a mistyped address still has: a scheme and a slash, user:password@, host:port/, or a query.
@@ -26,6 +28,12 @@ def public_part(address: str) -> str:
         if "@" not in rest and _HOST.fullmatch(host):
             return f"{scheme}://{host}"
     return _HIDDEN
+
+
+def refuse_address(value: object) -> None:
+    """Refuse an address where a file is expected, before any message can repeat it."""
+    if isinstance(value, str) and re.search(r"\w://|:[^/]*@", value) and not os.path.lexists(value):
+        raise PidnetError(f"{public_part(value)} is an address; pass a file")
 
 
 def redact(message: str, arguments: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from pidnet_deploy.addresses import refuse_address
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
@@ -62,6 +63,7 @@ def as_path(value: object, what: str) -> Path:
     """Validate an argument that names a file."""
     if not isinstance(value, str | os.PathLike):
         raise PidnetError(f"{what} must be a path or a name, not {type(value).__name__}")
+    refuse_address(value)
     return Path(value)
 
 

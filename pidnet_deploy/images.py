@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pidnet_deploy.card import Colour
 from pidnet_deploy.errors import PidnetError, summary
-from pidnet_deploy.files import PathLike
+from pidnet_deploy.files import PathLike, as_path
 from pidnet_deploy.limits import MAX_PIXELS, check_size
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
@@ -54,7 +54,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def to_pixels(image: ImageLike) -> Pixels:
     """Return a contiguous three-channel array, with no copy where `image` already is one."""
     if isinstance(image, str | os.PathLike):
-        with opened(Path(image)) as file:
+        with opened(as_path(image, "the image")) as file:
             ImageOps.exif_transpose(file, in_place=True)
             return _from_pillow(file, str(image))
     if isinstance(image, Image.Image):

@@ -72,6 +72,15 @@ def save(array, path):
     return path
 
 
+def street_labels(size):
+    """CamVid's ids for the sky and the road of a drawn scene. The rest is void."""
+    labels = np.full(size, 255, np.uint8)
+    height, width = size
+    labels[: height // 8, 2 * width // 5 : 3 * width // 5] = 0
+    labels[-height // 8 :, width // 2 : 3 * width // 4] = 3
+    return labels
+
+
 def damage(source, target, change, name="head.hidden.conv.weight"):
     """Copy an ONNX file with one weight changed."""
     model = onnx.load(source)

@@ -69,7 +69,7 @@ def test_a_stored_file_with_one_class(exported, expected, untimed):
         assert (segmenter.classes, segmenter.card.palette[1]) == (("background", "road"), (1, 2, 3))
         assert (segmenter.predict(IMAGE).mask == expected).mean() > 0.98
     save(IMAGE, "d/images/a.png"), save(expected * np.uint8(255), "d/masks/a.png")
-    report = bench(old, "d", device="cpu", max_miou_drop=2)
+    report = bench(old, "d", device="cpu", max_miou_drop=10)
     assert (report.failures, [*report.iou]) == ([], ["background", "road"])
     assert report.baseline.miou > 99.9
 

@@ -114,7 +114,7 @@ def assert_agrees(programs, model, reference, backend, sizes=SIZES, least=0.999,
     assert done.stdout.splitlines() == [backend, segmenter.precision, *segmenter.classes]
     for index, mask in enumerate(expected):
         assert (np.fromfile(f"{index}.mask", np.uint8) == mask.ravel()).mean() >= least
-    assert len(np.unique(expected[0])) > 3
+    assert len(np.unique(expected[0])) > min(3, len(segmenter.classes) - 1)
 
 
 def test_an_onnx_file_agrees_with_python(programs, packaged_onnx):
@@ -275,4 +275,4 @@ def test_a_head_with_one_output_is_thresholded(programs):
     weights = one_output.checkpoint("w.safetensors")
     new = export_onnx(weights, "new.onnx", classes=["road"], size=(360, 480)).path
     for model in (new, one_output.as_released_in_0_2(new, "old.onnx")):
-        assert_agrees(programs, model, weights, "openvino", sizes=[(360, 480)])
+        assert_agrees(programs, model, new, "openvino", sizes=[(360, 480)])

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from pidnet_deploy import Segmenter
 from pidnet_deploy.classes import CAMVID
 from pidnet_deploy.cli import shell
 from pidnet_deploy.scene import street_scene
-from tests.support import ROOT, command, record, save
+from tests.support import ROOT, command, record, save, street_labels
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("models/*.md")]
 EXAMPLES = [
@@ -56,14 +55,12 @@ def commands_in(text, fence):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if any(commands_in(p.read_text(), "sh"))], ids=lambda page: page.name
 )
-def test_a_pages_commands_run_in_order(page, packaged_onnx):
+def test_a_pages_commands_run_in_order(page):
     Path("classes.txt").write_text("\n".join(CAMVID))
     for n, split in enumerate(["train"] * 3 + ["val"]):
         image = street_scene((64, 64), n)
-        with Segmenter(packaged_onnx) as segmenter:
-            labels = segmenter.predict(image).mask
         save(image, f"my_data/images/{split}/{n}.png"), save(image, f"images/{n}.jpg")
-        save(labels, f"my_data/masks/{split}/{n}.png")
+        save(street_labels((64, 64)), f"my_data/masks/{split}/{n}.png")
     save(image, "street.jpg"), record("drive.mp4", 3)
     brief = {
         "train": ["--epochs", 1, "--batch-size", 2],

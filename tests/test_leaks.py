@@ -1,5 +1,6 @@
 """Nothing private gets out, nothing of the user's is overwritten, and no class is misnamed."""
 
+import csv
 import os
 import shutil
 import socket
@@ -161,6 +162,44 @@ def test_a_deploy_of_other_weights_leaves_no_stale_engine(untimed, capsys):
         Path("deploy/pidnet_s_64x96_fp32.onnx"),
     }
     assert f"{own.name} holds other weights" in capsys.readouterr().out
+    last = "deploy/pidnet_s_64x96_fp32.onnx"
+    assert "this run replaces" in refused(capsys, "deploy", *DEPLOY, "--against", last)
+
+
+def test_no_command_writes_over_a_file_that_it_was_not_told_to(small_onnx, capsys):
+    for name in ("history.csv", "cfg.json"):
+        Path(name).write_text("mine")
+    assert "cfg.json" in refused(capsys, "build_engine", small_onnx, "-o", "cfg")
+    assert "history.csv" in refused(capsys, "train", "--data", "d", "-o", ".")
+
+
+def test_the_library_does_not_repeat_an_address(small_onnx, own_port):
+    with Segmenter(small_onnx) as segmenter:
+        for call in (segmenter.predict, Segmenter, load_model, build_engine):
+            with pytest.raises(
+                PidnetError, match=f"^rtsp://{own_port} is an address; pass a file$"
+            ):
+                call(f"rtsp://admin:hunter2@{own_port}/live")
+
+
+def test_a_triton_repository_cannot_come_to_disagree_with_its_config(capsys):
+    export = ["export", "--triton", "models", "--weights", "random"]
+    assert command(*export, *SMALL, "--classes", save_names("#1", '"2"')) == 0
+    plan, own = "models/pidnet_s/1/model.plan", "models/pidnet_s/1/model.onnx"
+    for size, cause in (((64, 64), "at 64x96"), ((64, 96), "other classes")):
+        other = export_onnx("random", "other.onnx", size=size, batch_size="dynamic").path
+        assert cause in refused(capsys, "build_engine", other, "-o", plan)
+    assert "batches of 1 to 8" in refused(capsys, "build_engine", own, "--min-shape", "2x64x96")
+    assert command("build_engine", own) == 0
+    shutil.copytree("models/pidnet_s/1", "models/pidnet_s/2")
+    assert "another version" in refused(capsys, *export, *SMALL)
+
+
+def save_names(*first):
+    with open("names.csv", "w", newline="") as file:
+        csv.writer(file).writerows(enumerate(["name", *first, *map(str, range(17))]))
+    Path("names.csv").write_text(Path("names.csv").read_text().replace("0,name", "row,name", 1))
+    return "names.csv"
 
 
 def test_other_contents_and_other_models_keep_their_own_masks(small_onnx, packaged_onnx):

@@ -10,11 +10,11 @@ import pytest
 
 from pidnet_deploy.errors import NO_TELEMETRY
 from pidnet_deploy.scene import street_scene
-from tests.support import record, save
+from tests.support import record, save, street_labels
 
 EVERYTHING = """
 from pidnet_deploy.cli import deploy, predict, train
-assert not deploy.main("--data d --size 64x64 --seconds 0 --max-miou-drop 100".split())
+assert not deploy.main("--data d --size 184x240 --seconds 0 --max-miou-drop 100".split())
 assert not predict.main("--engine camvid d/images clip.mp4 --overlay".split())
 assert not train.main("--data d --weights camvid --epochs 1 --batch-size 2".split())
 """
@@ -39,8 +39,8 @@ def test_no_command_sends_anything_or_leaves_telemetry_files(monkeypatch):
     Path("home").mkdir()
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
     for n in range(4):
-        save(image := street_scene((64, 64), n), f"d/images/{n}.png")
-        save(image[..., 2] // 24, f"d/masks/{n}.png")
+        save(street_scene((64, 64), n), f"d/images/{n}.png")
+        save(street_labels((64, 64)), f"d/masks/{n}.png")
     record("clip.mp4", 2)
     with socket.create_server(("127.0.0.1", 0)) as ours:
         assert attempts(f"import socket; socket.socket().connect_ex({ours.getsockname()})")

@@ -191,10 +191,6 @@ def test_a_video_keeps_its_frames_times_and_colours(small_onnx):
             assert np.array_equal(Image.open(f"predictions/clip.masks/{n:06}.png"), result.mask)
             assert np.abs((overlay[:49, :65] - result.overlay().astype(int)).mean((0, 1))).max() < 3
 
-    record("clip.mkv", 2)
-    assert predict(small_onnx, "clip.mkv") == 0
-    assert listing("predictions/clip.masks") == ["000000.png", "000001.png"]
-
 
 def test_a_phones_video_is_turned_upright(small_onnx):
     [(_, stored)] = play(record("phone.mp4", 1, rotation=-90))

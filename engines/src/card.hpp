@@ -28,11 +28,11 @@ struct Plan {
 struct Card {
   std::vector<std::string> classes;
   std::vector<std::array<std::uint8_t, 3>> palette;
-  int outputs = 0;           // of the head: one for each class, or one that is thresholded at 0
   std::optional<Size> size;  // none where it is dynamic
   std::string precision;
   std::string output;
   std::optional<Plan> plan;
+  int outputs = 0;  // of the head: one for each class, or one that is thresholded at 0
 };
 
 // `source` names the file in errors.

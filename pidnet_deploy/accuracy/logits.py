@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from pidnet_deploy.kernels.reference import Logits
 
 _LEAST_SIDE = 4  # cells; a smaller map cannot show a shift
+_LEAST_EXPLAINED = 0.25  # of the squared error
 
 
 class LogitErrors:
@@ -41,11 +42,12 @@ class LogitErrors:
         """Return the cells by which the engine's logits lie down and to the right.
 
         A shifted map differs from the original by its slope times the shift, so this is the
-        least-squares fit of the error to that slope.
+        least-squares fit of the error to that slope. A fit that explains little is no shift.
         """
         # Maps that are flat to within rounding have no slope to fit.
-        down, across = -self._along_slope / (self._slope + 1e-6 * self._sizes.mean() + 1e-12)
-        return float(down), float(across)
+        fits = -self._along_slope / (self._slope + 1e-6 * self._sizes.mean() + 1e-12)
+        explained = (fits**2 * self._slope).sum() > _LEAST_EXPLAINED * self._errors.mean()
+        return (float(fits[0]), float(fits[1])) if explained else (0.0, 0.0)
 
 
 def _centred(logits: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -63,7 +63,9 @@ def _only_onnx_file() -> Path:
 
 def _build_for_cpu(arguments: Namespace) -> int:
     if any(value for name, value in vars(arguments).items() if name not in ("onnx", "file", "cpu")):
-        raise PidnetError("--cpu takes only -o; pidnet-export chooses the size and the precision")
+        raise PidnetError(
+            "--cpu takes only -o: a CPU engine gives masks, at the size and precision of its ONNX file"
+        )
     source = arguments.onnx or _only_onnx_file()
     done = build_cpu_engine(source, arguments.file)
     print(f"Wrote {done.path}, for processors like this one: {done.card.describe()}")
@@ -100,6 +102,8 @@ def _build(arguments: Namespace) -> int:
         )
     else:
         print(f"It outputs the {done.card.output} and the logits.")
+    if plan.module == "tensorrt_rtx" and done.path.name == "model.plan":
+        print("Triton Inference Server does not load it; build in the server's own container.")
     if arguments.calib and done.card.calibration:
         print(done.card.calibration.describe())
     if plan.minimum != plan.maximum:

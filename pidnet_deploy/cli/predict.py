@@ -73,6 +73,7 @@ def _predict(arguments: Namespace) -> int:
 def _summarise(job: Job, segmenter: Segmenter, outputs: Outputs, live: bool) -> None:
     if not job.written:
         return
+    outputs.write_legend()
     counts = {"image": job.images, "frame": job.frames}
     done = " and ".join(shell.counted(count, noun) for noun, count in counts.items() if count)
     total = job.images + job.frames

@@ -19,7 +19,11 @@ from pidnet_deploy.deployment.ledger import Ledger
 from pidnet_deploy.deployment.portable import without_folders
 from pidnet_deploy.deployment.results import Candidate, Outcome
 from pidnet_deploy.deployment.roles import Roles, assign_roles
-from pidnet_deploy.deployment.stale import remove_stale_engines
+from pidnet_deploy.deployment.stale import (
+    check_not_an_engine_of,
+    note_unmeasured,
+    remove_stale_engines,
+)
 from pidnet_deploy.deployment.summary import deploy_page
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import NoGpuError, open_gpu
@@ -82,6 +86,7 @@ def deploy(
     page, results = (output_path(out / name, None, weights, classes) for name in (REPORT, RESULTS))
     for file in (page, results):
         check_replaceable(file, "pidnet-deploy", "choose another folder with -o")
+    check_not_an_engine_of(out, against)
     roles, (devices, notes) = assign_roles(data, split, calib), _devices(device)
     labelled = bool(roles.score and roles.score.labelled)
     budget.check_labelled(labelled, NO_LABELS)
@@ -102,6 +107,7 @@ def deploy(
     workshop = Workshop(weights, card, roles.calibration, out, ledger, model)
     plans = device is None or devices != ["cpu"]
     candidates = [c for size in sizes for c in workshop.candidates(size, devices, plans)]
+    notes += note_unmeasured(out, workshop.hashes)
     contest.measure(candidates, workshop.hashes)
     chosen, final, worst = contest.choose(candidates, gate)
 

@@ -1,24 +1,43 @@
-"""Removing the engines that an earlier run made from other weights."""
+"""The engines that earlier runs left in the folder."""
 
 import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from pidnet_deploy.card import Card, parse_card
 from pidnet_deploy.deployment.ledger import Ledger
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import read_bytes, read_text
+from pidnet_deploy.files import PathLike, as_path, read_bytes, read_text
 
 _log = logging.getLogger(__name__)
 _OUR_NAME = re.compile(r"pidnet_[\w-]+_\d+x\d+_(fp32|fp16|int8)(_logits)?\.(onnx|plan)")
 
 
+def check_not_an_engine_of(folder: Path, against: PathLike | None) -> None:
+    """Refuse a baseline that this run could replace or remove."""
+    if against is None:
+        return
+    for path in _engines(folder):
+        if path.resolve() == as_path(against, "--against").resolve():
+            raise PidnetError(
+                f"--against {against} is an engine in the output folder, which this run replaces;"
+                " choose another -o, or copy the file elsewhere first"
+            )
+
+
+def note_unmeasured(folder: Path, made: Collection[str]) -> list[str]:
+    """Name the engines in the folder that this run's report does not cover."""
+    names = ", ".join(path.name for path in _engines(folder) if str(path) not in made)
+    return [f"this report does not cover these files of earlier runs: {names}"] * bool(names)
+
+
 def remove_stale_engines(folder: Path, card: Card, ledger: Ledger) -> list[str]:
     """Remove them, and return notes on files that have such a name but that no run left so."""
     notes = []
-    for path in sorted(folder.glob("pidnet_*")):
-        if not _OUR_NAME.fullmatch(path.name) or not _is_of_another_model(path, card):
+    for path in _engines(folder):
+        if not _is_of_another_model(path, card):
             continue
         files = [path, card_path(path)] if path.suffix == ".plan" else [path]
         if ledger.made(files):
@@ -27,6 +46,10 @@ def remove_stale_engines(folder: Path, card: Card, ledger: Ledger) -> list[str]:
         else:
             notes.append(f"{path.name} holds other weights; it was kept, as it may be your own")
     return notes
+
+
+def _engines(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("pidnet_*")) if _OUR_NAME.fullmatch(path.name)]
 
 
 def _is_of_another_model(path: Path, card: Card) -> bool:

@@ -16,7 +16,7 @@ from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.engines import trt
 from pidnet_deploy.engines.devices import parse_device
 from pidnet_deploy.engines.driver import Gpu, NoGpuError, open_gpu
-from pidnet_deploy.engines.plan import card_path, write_plan
+from pidnet_deploy.engines.plan import card_path, check_card_path, write_plan
 from pidnet_deploy.engines.profile import Given, resolve_profile
 from pidnet_deploy.errors import PidnetError, choose, install_hint
 from pidnet_deploy.files import (
@@ -96,6 +96,7 @@ def build_engine(
     graph, card = _read(source)
     path = output_path(path or source.with_suffix(".plan"), "plan", source, timing_cache)
     output_path(card_path(path), None, source, timing_cache)
+    check_card_path(path)
     choose("precision", precision or "fp32", ("fp32", "fp16", "int8"))
     if precision and card.precision not in (precision, "fp32"):
         raise PidnetError(
@@ -107,7 +108,7 @@ def build_engine(
     if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
         raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")
     profile = resolve_profile(card, min_shape, opt_shape, max_shape)
-    card = replace(card, output=_choose_output(output, path, profile[2]))
+    card = replace(card, output=_choose_output(output, path, card, profile))
 
     library, gpu = _choose_builder(device, rtx or bool(sm))
     if library.rtx and "int8" in (precision, card.precision):
@@ -192,7 +193,9 @@ def _read(source: Path) -> tuple[ModelProto, Card]:
     return graph, card.without_folders()
 
 
-def _choose_output(output: Output | None, path: Path, largest: Shape) -> Output:
+def _choose_output(
+    output: Output | None, path: Path, card: Card, profile: Sequence[Shape]
+) -> Output:
     """End at the logits by default, and write no plan that its Triton server would refuse."""
     from pidnet_deploy.export.triton_config import plan_requirements
 
@@ -205,10 +208,22 @@ def _choose_output(output: Output | None, path: Path, largest: Shape) -> Output:
             f"{server.config} serves this plan and lists the {server.output}; build with --output"
             f" {server.output}, or export the repository again with --output {output}"
         )
-    if largest[0] < server.batch:
+    least, largest = profile[0], profile[-1]
+    if server.size and not least[1:] == largest[1:] == server.size:
         raise PidnetError(
-            f"{server.config} serves this plan in batches of up to {server.batch}; build with"
-            f" --max-shape {format_size((server.batch, *largest[1:]))}"
+            f"{server.config} serves this plan at {format_size(server.size)}; build it from the"
+            " model.onnx beside it"
+        )
+    if server.classes not in (None, card.classes):
+        raise PidnetError(
+            f"{server.config} lists other classes; build the plan from the model.onnx beside it"
+        )
+    if server.batch and (least[0] > 1 or largest[0] < server.batch):
+        smallest, most = format_size((1, *least[1:])), format_size((server.batch, *largest[1:]))
+        advice = f"build with --min-shape {smallest} --max-shape {most}"
+        raise PidnetError(
+            f"{server.config} serves this plan in batches of 1 to {server.batch}; "
+            + ("build it from the model.onnx beside it" if card.batch else advice)
         )
     return server.output
 

@@ -6,12 +6,19 @@ from pathlib import Path
 from pidnet_deploy import locations
 from pidnet_deploy.card import Card, Plan, parse_card
 from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import read_text, replacing
+from pidnet_deploy.files import read_bytes, read_text, replacing
 
 
 def card_path(plan: Path) -> Path:
     """Return where a plan's card lives."""
     return plan.with_name(f"{plan.name}.json")
+
+
+def check_card_path(plan: Path) -> None:
+    """Refuse a plan's name if its card would replace some other JSON file."""
+    beside = card_path(plan)
+    if beside.is_file() and not plan.exists() and b'"format_version"' not in read_bytes(beside):
+        raise PidnetError(f"the plan's card would overwrite {beside}; choose another name")
 
 
 def write_plan(path: Path, data: bytes, card: Card) -> None:

@@ -1,6 +1,7 @@
 """Folders for NVIDIA's servers: a Triton Inference Server repository, and DeepStream's nvinfer."""
 
 import json
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from pidnet_deploy.card import Card
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.export import Exported
 from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, sort
+from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, parse_model, sort
 from pidnet_deploy.export.outputs import add_outputs
 from pidnet_deploy.export.splits import separate_convs
 from pidnet_deploy.export.triton_config import DEFAULT_CONFIG, PLAN, TENSORRT_CONFIG, config_text
@@ -30,6 +31,7 @@ from pidnet_deploy.limits import check_size
 # `export_onnx`, with its weights and options given, and its path and these keywords still open.
 Export = Callable[..., Exported]
 _TEXTS = "pidnet_serving"
+_log = logging.getLogger(__name__)
 
 
 def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
@@ -44,6 +46,12 @@ def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
         root / name / TENSORRT_CONFIG: config_text(name, "tensorrt", done.card, most),
         root / name / "labels.txt": _labels(done.card),
     }
+    others = [v for v in (root / name).glob("[0-9]*") if v.name.isdecimal() and v != path.parent]
+    if others and _interface_changes(path, done.card):
+        raise PidnetError(
+            f"{others[0]} is another version of this model, and would be served with the new"
+            " classes and config; remove it, or choose another folder"
+        )
     _write(model, path, texts, f"{PLAN}*")
     return Exported(path, done.card, done.error)
 
@@ -120,10 +128,18 @@ def _write(model: onnx.ModelProto, path: Path, texts: dict[Path, str], engines: 
     data = model.SerializeToString()
     if before and read_bytes(path) != data:  # a server would go on using the old model's engines
         for stale in path.parent.glob(engines):
+            _log.warning("Removing %s, which was built from the earlier model", stale)
             stale.unlink()
     write_bytes(path, data)
     for file, text in texts.items():
         write_bytes(file, text.encode())
+
+
+def _interface_changes(path: Path, card: Card) -> bool:
+    if not path.exists():
+        return False
+    before = parse_model(read_bytes(path), path)[1]
+    return (before.classes, before.size, before.output) != (card.classes, card.size, card.output)
 
 
 def _recorded(path: Path) -> dict[str, str]:

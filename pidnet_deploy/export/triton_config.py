@@ -3,13 +3,14 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-from google.protobuf.text_encoding import CEscape
+from google.protobuf.text_encoding import CEscape, CUnescape
 
-from pidnet_deploy.card import Card, Output
+from pidnet_deploy.card import Card, Output, Size
 from pidnet_deploy.export.graph import IMAGE, interface
 from pidnet_deploy.files import read_text
 
@@ -24,6 +25,8 @@ class PlanRequirements(NamedTuple):
     config: Path
     output: Output
     batch: int  # the largest
+    size: Size | None  # None where it is dynamic
+    classes: tuple[str, ...] | None  # None where the config does not list them
 
 
 def config_text(name: str, backend: str, card: Card, most: int) -> str:
@@ -54,11 +57,22 @@ def plan_requirements(plan: Path) -> PlanRequirements | None:
     files = [version.parent / name for name in (TENSORRT_CONFIG, DEFAULT_CONFIG)]
     if (config := next(filter(Path.is_file, files), None)) is None:
         return None
-    text = re.sub(r"#.*", "", read_text(config))
+    text = re.sub(r'("(?:\\.|[^"\\\n])*")|#.*', r"\1", read_text(config))  # without its comments
     names = re.findall(r'\bname\s*:\s*"(\w+)"', text)
     batch = re.search(r"\bmax_batch_size\s*:\s*(\d+)", text)
+    dims = re.search(r"\binput\b[^}]*\bdims\s*:\s*\[\s*(\d+)\s*,\s*(\d+)\s*,\s*3\s*\]", text)
+    size = (int(dims[1]), int(dims[2])) if dims else None
     outputs: tuple[Output, ...] = ("mask", "probabilities", "logits")
     for output in outputs:
         if output in names:
-            return PlanRequirements(config, output, int(batch[1]) if batch else 0)
+            return PlanRequirements(
+                config, output, int(batch[1]) if batch else 0, size, _classes(text)
+            )
     return None  # it lists no outputs, so the server takes them from the plan
+
+
+def _classes(text: str) -> tuple[str, ...] | None:
+    if found := re.search(r'"classes"\s*value\s*{\s*string_value\s*:\s*"((?:\\.|[^"\\])*)"', text):
+        with suppress(ValueError, TypeError):
+            return tuple(json.loads(CUnescape(found[1])))
+    return None

@@ -90,7 +90,7 @@ class Job:
             for result in results():
                 self._begin(target := under_way.popleft())
                 if self._masks:
-                    writers.add(target.write_mask, result)
+                    writers.add(self._write_mask, target, result)
                 if self._overlay:
                     writers.add(target.write_overlay, result)
                 self.images += 1
@@ -114,10 +114,8 @@ class Job:
             for done, (frame, result) in enumerate(self._segmented(feed, source)):
                 if not done:
                     self._begin(target)
-                    if self._masks:
-                        target.drop_frames()
                 if self._masks:
-                    writers.add(target.write_mask, result, frame.number)
+                    writers.add(self._write_mask, target, result, frame.number)
                 if self._overlay:
                     encoder.add(encode, frame, result)
                 self.frames, self.dropped = self.frames + 1, before + feed.dropped
@@ -144,10 +142,12 @@ class Job:
         except PidnetError as error:
             raise Unreadable(f"{source}: {error}") from error
 
+    def _write_mask(self, target: Target, result: Result, frame: int | None = None) -> None:
+        target.write_mask(result, frame)
+        self._outputs.write_legend()  # at once, so that a killed run leaves it too
+
     def _begin(self, target: Target) -> None:
         """Note an input whose first mask is ready."""
-        if self._first is None:
-            self._outputs.write_legend()
-            self._first = time.perf_counter()
+        self._first = self._first or time.perf_counter()
         if len(self.written) < 8:
             self.written += [target.mask] * self._masks + [target.overlay] * self._overlay

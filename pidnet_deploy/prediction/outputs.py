@@ -116,12 +116,6 @@ class Target(NamedTuple):
         data = encoded(Image.fromarray(result.overlay()), "JPEG", quality=90, comment=self.comment)
         write_bytes(self.overlay, data, sync=False)
 
-    def drop_frames(self) -> None:
-        """Remove an earlier run's masks, which a shorter run would leave among its own."""
-        for file in self.mask.glob("*.png"):
-            with suppress(OSError):  # the write that follows will say why
-                file.unlink()
-
 
 def is_output(file: Path) -> bool:
     """Say whether a file is a mask or an overlay of ours."""
@@ -135,7 +129,7 @@ class Outputs:
         self.folder, card = folder, segmenter.card
         used = segmenter.sha256, segmenter.precision, segmenter.size, card.classes, card.palette
         self._model = sha256(repr(used).encode())
-        self._legend_page = _legend(card)
+        self._legend_page, self._legend_written = _legend(card), False
         paths = (folder / f"legend{f'-{n}' * (n > 1)}.svg" for n in count(1))
         self.legend = next(path for path in paths if _is_free_for(path, self._legend_page))
 
@@ -166,8 +160,10 @@ class Outputs:
         return targets
 
     def write_legend(self) -> None:
-        """Write the legend. Masks with other classes keep the one that they have."""
-        write_bytes(self.legend, self._legend_page)
+        """Write the legend, once. Masks with other classes keep the one that they have."""
+        if not self._legend_written:
+            self._legend_written = True
+            write_bytes(self.legend, self._legend_page)
 
 
 def _legend(card: Card) -> bytes:

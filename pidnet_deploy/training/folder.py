@@ -1,7 +1,7 @@
 """A run's folder. Every file in it is replaced whole, and `resume.safetensors` is written last."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -19,6 +19,7 @@ from pidnet_deploy.training.recipe import Recipe
 
 FORMAT_VERSION = 1
 _KEY = "pidnet_run"
+_VIEWS = ("history.csv", "curves.svg", "samples.png")
 _PICTURE_WIDTH = 1500
 
 
@@ -53,10 +54,18 @@ class Folder:
             raise PidnetError(
                 f"{self.path} already holds a run; continue it with --resume, or choose another -o"
             )
+        if not self.state.exists() and not self._has_our_history():
+            for file in filter(Path.exists, (self.path / name for name in _VIEWS)):
+                raise PidnetError(f"training would overwrite your own {file}; choose another -o")
         if resume and self.best.exists() and not self.state.exists():
             raise PidnetError(
                 f"{self.state} is missing; start a new run with --weights {self.best}"
             )
+
+    def _has_our_history(self) -> bool:
+        with suppress(PidnetError):
+            return read_bytes(self.path / "history.csv").startswith(b"epoch,loss,")
+        return False
 
     def claim(self, stack: ExitStack, resume: bool) -> None:
         """Hold the folder until the stack closes, or the process dies."""
