@@ -1,6 +1,5 @@
 """Nothing private gets out, nothing of the user's is overwritten, and no class is misnamed."""
 
-import csv
 import os
 import shutil
 import socket
@@ -184,7 +183,10 @@ def test_the_library_does_not_repeat_an_address(small_onnx, own_port):
 
 def test_a_triton_repository_cannot_come_to_disagree_with_its_config(capsys):
     export = ["export", "--triton", "models", "--weights", "random"]
-    assert command(*export, *SMALL, "--classes", save_names("#1", '"2"')) == 0
+    Path("names.csv").write_text(
+        "\n".join(["name", "grade #1", '"12"" pipe"', *"abcdefghijklmnopq"])
+    )
+    assert command(*export, *SMALL, "--classes", "names.csv") == 0
     plan, own = "models/pidnet_s/1/model.plan", "models/pidnet_s/1/model.onnx"
     for size, cause in (((64, 64), "at 64x96"), ((64, 96), "other classes")):
         other = export_onnx("random", "other.onnx", size=size, batch_size="dynamic").path
@@ -193,13 +195,6 @@ def test_a_triton_repository_cannot_come_to_disagree_with_its_config(capsys):
     assert command("build_engine", own) == 0
     shutil.copytree("models/pidnet_s/1", "models/pidnet_s/2")
     assert "another version" in refused(capsys, *export, *SMALL)
-
-
-def save_names(*first):
-    with open("names.csv", "w", newline="") as file:
-        csv.writer(file).writerows(enumerate(["name", *first, *map(str, range(17))]))
-    Path("names.csv").write_text(Path("names.csv").read_text().replace("0,name", "row,name", 1))
-    return "names.csv"
 
 
 def test_other_contents_and_other_models_keep_their_own_masks(small_onnx, packaged_onnx):

@@ -64,7 +64,7 @@ def _only_onnx_file() -> Path:
 def _build_for_cpu(arguments: Namespace) -> int:
     if any(value for name, value in vars(arguments).items() if name not in ("onnx", "file", "cpu")):
         raise PidnetError(
-            "--cpu takes only -o: a CPU engine gives masks, at the size and precision of its ONNX file"
+            "--cpu takes only -o: a CPU engine gives masks, at its ONNX file's size and precision"
         )
     source = arguments.onnx or _only_onnx_file()
     done = build_cpu_engine(source, arguments.file)
