@@ -62,7 +62,23 @@ def test_repeating_a_frame_does_not_narrow_the_interval(seed, copies):
     assert once.miou_drop_interval[0] < once.miou_drop < once.miou_drop_interval[1]
 
 
-def test_distinct_images_do():
+def test_few_images_and_absent_classes_are_named():
+    mask = mask_of(smooth(np.random.default_rng(0))) % 3
+    few, absent = (
+        Budget().gate("int8", NAMES, labels_decide=True).notes(compare((mask, mask, mask)))
+    )
+    assert ("one image is too few" in few, "of d: left out of mIoU, and not" in absent) == (
+        True,
+        True,
+    )
+
+
+def test_a_large_constant_error_is_no_shift():
+    logits = smooth(np.random.default_rng(0))
+    assert compare_logits(logits - 500 * np.eye(4)[0, :, None, None], logits).logit_shift == (0, 0)
+
+
+def test_distinct_images_narrow_the_interval():
     images = [noisy_image(np.random.default_rng(seed)) for seed in range(64)]
     few, many = (np.ptp(compare(*images[:count]).miou_drop_interval) for count in (4, 64))
     assert many < few / 3
@@ -121,6 +137,7 @@ def test_limits_that_make_no_sense(limits, cause):
     [
         ([[9900, 50], [35, 15]], True),  # a small object, found poorly
         ([[1000, 1], [0, 0]], True),  # no object in these images
+        ([[900, 100], [0, 0]], False),  # masks that were exported empty
         ([[9950, 0], [50, 0]], False),  # an mIoU of 50 for finding nothing
         ([[10, 9000], [990, 0]], False),  # the two classes exchanged
     ],

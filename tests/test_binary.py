@@ -1,13 +1,14 @@
 """A head with one output is a model of two classes, with its logit thresholded at 0."""
 
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
-from pidnet_deploy import Segmenter, build_engine, export_onnx, load_model, train
+from pidnet_deploy import PidnetError, Segmenter, build_engine, export_onnx, load_model, train
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.kernels.reference import bilinear
 from pidnet_deploy.scene import street_scene
@@ -72,6 +73,17 @@ def test_a_stored_file_with_one_class(exported, expected, untimed):
     report = bench(old, "d", device="cpu", max_miou_drop=10)
     assert (report.failures, [*report.iou]) == ([], ["background", "road"])
     assert report.baseline.miou > 99.9
+
+
+def test_an_older_baseline_of_empty_masks_is_refused(weights, untimed):
+    bench(weights, size=(64, 64), device="cpu", save_baseline="new.zip")
+    empty = save(np.zeros((64, 64), np.uint8), "empty.png")
+    with ZipFile("new.zip") as new, ZipFile("old.zip", "w") as old:
+        old.writestr("baseline.json", new.read("baseline.json"))
+        for name in filter(lambda name: name.endswith(".png"), new.namelist()):
+            old.write(empty, name)
+    with pytest.raises(PidnetError, match="only empty masks"):
+        bench(weights, size=(64, 64), device="cpu", baseline="old.zip")
 
 
 def test_a_plan_with_one_class_is_built_again(weights, capsys):

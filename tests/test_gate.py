@@ -86,6 +86,13 @@ def test_only_the_damaged_classes_are_named(engines, capsys):
     assert {name for name in CAMVID if f" {name}" in verdict} == {"pedestrian", "bicyclist"}
 
 
+def test_the_files_own_mask_is_checked_too(engines):
+    graph = Graph(engines["fp32"])
+    graph.change("output.taps", "", lambda taps: taps[::-1])
+    with pytest.raises(CheckError, match="does not follow from its logits"):
+        run(graph.save("bad.onnx"), "fp32", None)
+
+
 def test_a_saved_baseline_carries_the_logits(engines):
     assert run(engines["fp32"], "fp32", None, save_baseline="b.zip").passed
     assert run(engines["int8"], "int8", None, baseline="b.zip").passed

@@ -12,6 +12,7 @@ from pidnet_deploy.card import Precision
 _CLASS_DROP_FACTOR = 5  # a class's default limit, in budgets for the mean
 _NOISE_CELLS = 2  # of the logits; rounding can move this much of any class
 _MOST_SHIFT = 0.5  # cells
+_FEW_IMAGES = 10  # distinct ones
 _MOST_NAMED = 8
 
 
@@ -35,15 +36,31 @@ class Gate(Struct, frozen=True, kw_only=True):
         # What these images can show is whether the masks are as close as a sound engine's.
         return [
             f"{self._too_few(found)}, and the masks differ too much to pass without that proof"
-            f" ({reason}); add images, or raise --max-miou-drop"
+            f" ({reason}); add images, or raise --max-miou-drop to accept that"
             for reason in islice(GATES["int8"]._mask_failures(found), 1)
         ]
 
     def notes(self, found: Comparison) -> list[str]:
         """Say what the images could not show."""
-        if self._unproven(found) and not self.failures(found):
-            return [f"{self._too_few(found)}; the engine passes as its masks match the baseline's"]
-        return []
+        if found.distinct_images is None or self.failures(found):
+            return []
+        notes = []
+        if self._unproven(found):
+            notes.append(
+                f"{self._too_few(found)}; the engine passes as its masks match the baseline's"
+            )
+        elif found.distinct_images < _FEW_IMAGES:
+            notes.append(
+                f"{_images_are(found)} too few to prove a small budget for other scenes than these"
+            )
+        absent = [name for name, one in found.classes.items() if not one.labelled_pixels]
+        if absent:
+            compared = self.max_class_loss is not None or found.logit_error is not None
+            rest = "compared only with the baseline" if compared else "not checked at all"
+            notes.append(
+                f"the labels have no pixel of {_listed(absent)}: left out of mIoU, and {rest}"
+            )
+        return notes
 
     def describe(self, found: Comparison) -> str:
         """Say what is asked of an engine, as far as these images and this baseline allow."""
@@ -81,7 +98,7 @@ class Gate(Struct, frozen=True, kw_only=True):
             ]
             yield (
                 f"of its pixels in the baseline's masks, {_listed(named)}, and a class must keep"
-                f" {1 - self.max_class_loss:.0%}"
+                f" {1 - self.max_class_loss:.0%} (which follows --min-agreement)"
             )
 
     def _logit_failures(self, found: Comparison) -> Iterator[str]:
@@ -98,6 +115,7 @@ class Gate(Struct, frozen=True, kw_only=True):
             yield (
                 f"the logits of {whose} differ from the baseline's by up to {errors[wrong[0]]:.1%}"
                 f" of their size, and may differ by {100 * self.max_logit_error:.3g}%"
+                " (--max-logit-error)"
             )
 
     def _label_failures(self, found: Comparison) -> Iterator[str]:
@@ -133,11 +151,8 @@ class Gate(Struct, frozen=True, kw_only=True):
         return interval is not None and _exceeds(interval[1], self.max_miou_drop)
 
     def _too_few(self, found: Comparison) -> str:
-        images = "one image is" if found.images == 1 else f"{found.images} images are"
-        if round(distinct := found.distinct_images or 0) < 0.75 * found.images:
-            images = f"{found.images} similar images, worth about {distinct:.0f} distinct, are"
         return (
-            f"{images} too few to prove that mIoU drops by at most {self.max_miou_drop:g}"
+            f"{_images_are(found)} too few to prove that mIoU drops by at most {self.max_miou_drop:g}"
             f" ({format_interval(found)})"
         )
 
@@ -156,6 +171,12 @@ def format_interval(found: Comparison) -> str:
     """Write the confidence interval of the mIoU drop."""
     low, high = (round(bound, 2) + 0 for bound in found.miou_drop_interval or (0, 0))
     return f"95% interval {low:.2f} to {high:.2f}"
+
+
+def _images_are(found: Comparison) -> str:
+    if round(distinct := found.distinct_images or 0) < 0.75 * found.images:
+        return f"{found.images} similar images, worth about {distinct:.0f} distinct, are"
+    return "one image is" if found.images == 1 else f"{found.images} images are"
 
 
 def _exceeds(value: float, limit: float) -> bool:

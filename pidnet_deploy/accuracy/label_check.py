@@ -10,6 +10,7 @@ from pidnet_deploy.classes import CAMVID, CAMVID_AUTHORS, canonical
 from pidnet_deploy.errors import PidnetError
 
 _NEAR_CHANCE = 0.05  # of the way from chance to a perfect score
+_ONE_CLASS_ACCURACY = 99
 _MOST_NAMED = 3
 
 
@@ -23,11 +24,18 @@ def check_labels(scores: Confusion, names: Sequence[str], who: str) -> None:
     if (score := scores.miou()) is None:
         return
     labelled, predicted = (scores.counts.sum(axis) / scores.counts.sum() for axis in (1, 0))
-    # Chance is a mask with the same amount of each class, in random places. With one class in the
-    # labels the place makes no difference, so there it is taken as 0.
-    right = labelled * predicted * (np.count_nonzero(labelled) > 1)
+    accuracy = scores.pixel_accuracy() or 0
+    if np.count_nonzero(labelled) == 1:  # a model that gives that class everywhere would be perfect
+        if accuracy < _ONE_CLASS_ACCURACY:
+            raise LabelsDoNotFitError(
+                f"the labels do not fit the model: they hold only {names[labelled.argmax()]}, and"
+                f" {who} gives {100 - accuracy:.0f}% of their pixels other classes. Check that the"
+                " masks were not exported empty, and that their ids follow the model's classes"
+            )
+        return
+    right = labelled * predicted  # by chance: with the same amount of each class, in random places
     chance = 100 * (right / (labelled + predicted - right).clip(1e-12))[labelled > 0].mean()
-    accuracy, chance_accuracy = scores.pixel_accuracy() or 0, 100 * right.sum()
+    chance_accuracy = 100 * right.sum()
     if _near(score, chance) or _near(accuracy, chance_accuracy):
         ours, theirs = int(predicted.argmax()), int(labelled.argmax())
         raise LabelsDoNotFitError(
@@ -42,7 +50,7 @@ def check_labels(scores: Confusion, names: Sequence[str], who: str) -> None:
 
 def check_class_order(scores: Confusion, names: Sequence[str], who: str) -> None:
     """Refuse labels that the model matches far better once its classes are renumbered."""
-    if (score := scores.miou()) is None:
+    if (score := scores.miou()) is None or np.count_nonzero(scores.counts.sum(1)) == 1:
         return
     keys = [canonical(name) for name in names]
     if {*keys} == {*CAMVID}:  # which has two orders in use

@@ -69,7 +69,7 @@ class Contest:
                 comparison = self._measured(Comparison, found, "", trial.baseline_comparison)
                 scored[found.size] = (comparison, found, trial, opener)
         # Sizes are weighed against the best of them, which is not always the largest.
-        best = max(scored, key=lambda size: (scored[size][0].miou or 0, size[0] * size[1]))
+        best = max(scored, key=lambda size: (_merit(scored[size][0]), size[0] * size[1]))
         comparison, self.baseline, self._trial, opener = scored[best]
         # With --against, it may be the other model that is poor; the final score checks both.
         if self._against is None and (budget.needs_labels or not self._card.weights.random):
@@ -185,6 +185,12 @@ class Contest:
             tuple[Report, list[Difference]], key, run, lambda proof: not proof[0].busy
         )
         return report.judged_by(gate), worst
+
+
+def _merit(found: Comparison) -> float:
+    """Return the mIoU, unless the labels hold one class, where finding nothing scores best."""
+    labelled = sum(bool(one.labelled_pixels) for one in found.classes.values())
+    return (found.miou or 0) if labelled > 1 else 0
 
 
 def _check_labels(best: Trial, largest: Trial) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from pidnet_deploy.deployment.results import Candidate, Outcome
 from pidnet_deploy.evaluation import page
 from pidnet_deploy.evaluation.charts import Point
@@ -105,7 +107,8 @@ def _budget(outcome: Outcome) -> str:
 
 
 def _measured(outcome: Outcome) -> list[Candidate]:
-    return [c for c in (*outcome.candidates, outcome.baseline) if c.figures]
+    baseline = replace(outcome.baseline, note=outcome.final.baseline_name)
+    return [c for c in (*outcome.candidates, baseline) if c.figures]
 
 
 def _row(candidate: Candidate) -> tuple[str, str, str, str, str]:

@@ -19,6 +19,7 @@ from pidnet_deploy.data.layouts import Dataset, open_dataset
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.evaluation.baselines import Baseline, open_other, open_pytorch, predict
+from pidnet_deploy.evaluation.file_output import check_file_output
 from pidnet_deploy.evaluation.gallery import Gallery
 from pidnet_deploy.evaluation.load import BUSY_NOTE
 from pidnet_deploy.evaluation.multiscale import multiscale_mask
@@ -136,6 +137,7 @@ def bench(
         budget.check_classes_labelled({k: v.labelled_pixels for k, v in comparison.classes.items()})
         if budget.needs_labels or not card.weights.random:
             check_labels(comparator.best_scores(), cases.names, who)
+        file_notes = check_file_output(ours, cases.timed[0])
         sides = time_sides(contenders, cases.timed, seconds, progress)
         stream_fps, busy = time_stream(ours, cases.timed, seconds / 2, sides["engine"].latency_ms)
         other = theirs.figures if isinstance(theirs, SavedBaseline) else sides["baseline"]
@@ -154,6 +156,7 @@ def bench(
     )
 
     notes = [BUSY_NOTE] if busy else []
+    notes += file_notes
     if comparison.miou is None:
         notes.append(_why_no_miou(dataset))
     if ours.precision != card.precision and not options.get("precision"):

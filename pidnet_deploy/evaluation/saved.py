@@ -84,6 +84,11 @@ class SavedBaseline:
             theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
             advice = f"; pass --size {theirs}" * (size is None)
             raise PidnetError(f"{path} was made for an engine of {theirs}, not of {ours}{advice}")
+        if self._classes == 2 and self._only_background():
+            raise PidnetError(
+                f"{path} has no logits and only empty masks, as releases before 0.3 saved for a"
+                " head with one output; save it again"
+            )
 
     def predict(self, case: Case) -> Prediction:
         """Return PyTorch's mask for an image, and its logits if they were saved."""
@@ -113,6 +118,14 @@ class SavedBaseline:
     def close(self) -> None:
         """Close the file."""
         self._archive.close()
+
+    def _only_background(self) -> bool:
+        names = self._archive.namelist()
+        if any(name.endswith(".logits") for name in names):
+            return False
+        with self._reading():
+            masks = (io.BytesIO(self._member(name)) for name in names if name.endswith(".png"))
+            return not any(Image.open(mask).getbbox() for mask in masks)
 
     def _member(self, name: str, most: int = 2 * MAX_PIXELS) -> bytes:
         with self._archive.open(name) as file:

@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import torch
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from pidnet_deploy.accuracy.comparison import Comparator, Prediction
 from pidnet_deploy.accuracy.gate import GATES
@@ -12,9 +11,9 @@ from pidnet_deploy.card import Card
 from pidnet_deploy.errors import CheckError
 from pidnet_deploy.export.builder import Builder
 from pidnet_deploy.export.graph import IMAGE, IR_VERSION, LOGITS, OPSET, declare, rename
+from pidnet_deploy.export.output_check import follows_from_logits
 from pidnet_deploy.export.session import open_session
 from pidnet_deploy.export.translate import translate
-from pidnet_deploy.kernels import reference
 from pidnet_deploy.models.fusion import fold_input_scale, fuse
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.scene import street_scene
@@ -66,19 +65,9 @@ def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
                 f"the {card.precision.upper()} graph does not match PyTorch:"
                 f" {'; '.join(failures)}; nothing was written"
             )
-        if card.output != "logits":
-            _check_output(outputs[card.output][-1], outputs[LOGITS][-1])
+        last = outputs[card.output][-1], outputs[LOGITS][-1]
+        if card.output != "logits" and not follows_from_logits(*last):
+            raise CheckError(
+                f"the graph's {card.output} does not follow from its logits; nothing was written"
+            )
     return comparator.result().logit_error or 0.0
-
-
-def _check_output(output: NDArray[np.generic], logits: reference.Logits) -> None:
-    """Check that each pixel's class has the top score, to within rounding."""
-    mask = output if output.ndim == 2 else output.argmax(0)
-    best = np.full(mask.shape, -np.inf, np.float32)
-    chosen = best.copy()
-    for index, plane in enumerate(logits):
-        scores = reference.bilinear(plane, mask.shape, align_corners=True)
-        np.maximum(best, scores, out=best)
-        np.copyto(chosen, scores, where=mask == index)
-    if (best - chosen).max() > 1e-3 * max(1, np.abs(logits).max()):
-        raise CheckError("the graph's mask does not follow from its logits; nothing was written")
