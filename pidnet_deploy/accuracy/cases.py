@@ -39,9 +39,16 @@ class Case:
 
 
 class Cases:
-    """Reads one image at a time, with its labels in the model's own ids."""
+    """Reads one image at a time, with its labels in the model's own ids.
 
-    def __init__(self, dataset: Dataset | None, card: Card, scene_size: Size) -> None:
+    Up to `cache_bytes` of decoded images are kept, for a caller that goes through them many times.
+    """
+
+    def __init__(
+        self, dataset: Dataset | None, card: Card, scene_size: Size, cache_bytes: int = 0
+    ) -> None:
+        self._kept: dict[int, Case] = {}
+        self._room = cache_bytes
         self._dataset, self._scene_size = dataset, scene_size
         self._reader = None
         if dataset and dataset.labelled:
@@ -57,9 +64,16 @@ class Cases:
             return
         with_logits = spread(range(len(self)), _LOGIT_IMAGES)
         for index, sample in enumerate(self._dataset.samples):
+            if index in self._kept:
+                yield self._kept[index]
+                continue
             reader = self._reader
             image, labels = reader.read_pair(sample) if reader else (to_pixels(sample.image), None)
-            yield Case(image, sample.image, labels, index in with_logits)
+            case = Case(image, sample.image, labels, index in with_logits)
+            self._room -= image.nbytes + (0 if labels is None else labels.nbytes)
+            if self._room >= 0:
+                self._kept[index] = case
+            yield case
 
     @cached_property
     def timed(self) -> list[Pixels]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from pidnet_deploy.accuracy.confusion import Confusion, Counts
+from pidnet_deploy.accuracy.confusion import Confusion, Counts, count_pixels
 from pidnet_deploy.accuracy.interval import DropInterval
 from pidnet_deploy.accuracy.logits import LogitErrors
 from pidnet_deploy.card import Size, logits_size
@@ -74,12 +74,14 @@ class Comparator:
             self._logits.add(engine.logits, baseline.logits)
         if labels is not None:
             differs &= labels >= 0
-            self._interval.add(
-                labels,
-                self.baseline.add(labels, baseline.mask),
-                self.engine.add(labels, engine.mask),
-                self._count(baseline.mask[differs]) + self._count(engine.mask[differs]),
+            truth, before, after = labels[differs], baseline.mask[differs], engine.mask[differs]
+            theirs, classes = self.baseline.add(labels, baseline.mask), len(self._names)
+            # Few pixels differ, so correcting the baseline's counts is quicker than counting again.
+            ours = (
+                theirs - count_pixels(truth, before, classes) + count_pixels(truth, after, classes)
             )
+            self.engine.counts += ours
+            self._interval.add(labels, theirs, ours, self._count(before) + self._count(after))
 
     def best_scores(self) -> Confusion:
         """Return the better side's counts. Labels that fit either model are sound."""

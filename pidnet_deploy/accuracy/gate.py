@@ -152,8 +152,8 @@ class Gate(Struct, frozen=True, kw_only=True):
 
     def _too_few(self, found: Comparison) -> str:
         return (
-            f"{_images_are(found)} too few to prove that mIoU drops by at most {self.max_miou_drop:g}"
-            f" ({format_interval(found)})"
+            f"{_images_are(found)} too few to prove that mIoU drops by at most"
+            f" {self.max_miou_drop:g} ({format_interval(found)})"
         )
 
 

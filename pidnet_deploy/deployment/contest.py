@@ -1,8 +1,9 @@
 """Ranking the candidates, and proving the winner on images that it has not met."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from pidnet_deploy.segmenter import Segmenter
 
 Value = TypeVar("Value")
 Proof = tuple[Report, list[Difference]]
+_DECODED_BYTES = 2**27  # every candidate reads the same images
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +59,7 @@ class Contest:
 
     def measure_baseline(self, sizes: Sequence[Size], device: str, budget: Budget) -> None:
         """Score the baseline at each size, and keep the best. Refuse labels that do not fit it."""
-        cases = Cases(self._roles.choice, self._card, max(sizes))
+        cases = Cases(self._roles.choice, self._card, max(sizes), _DECODED_BYTES)
         self._choice_key = self._key, fingerprint(self._roles.choice), max(sizes)
         scored = {}
         for size in sizes:
@@ -75,8 +77,8 @@ class Contest:
         if self._against is None and (budget.needs_labels or not self._card.weights.random):
             check = partial(_check_labels, self._trial, scored[max(scored)][2])
             self._ledger.value(type(None), (self._choice_key, best, "labels"), check)
-        timing = partial(self._trial.time, lambda: opener().segmenter)
-        latency = self._measured(Latency, self.baseline, "", timing)
+        with _opened_on_demand(lambda: opener().segmenter) as model:
+            latency = self._measured(Latency, self.baseline, "", partial(self._trial.time, model))
         self.baseline.figures = Figures.of(latency, comparison)
 
     def measure(self, candidates: list[Candidate], hashes: dict[str, str]) -> None:
@@ -86,11 +88,12 @@ class Contest:
             if candidate.file and not candidate.note:
                 opener = partial(Segmenter, candidate.file, **self._options, **candidate.options())
                 key = self.baseline.describe(), hashes[candidate.file]
-                compare = partial(self._trial.compare, opener)
-                time = partial(self._trial.time, opener)
                 try:
-                    comparison = self._measured(Comparison, candidate, key, compare)
-                    latency = self._measured(Latency, candidate, key, time)
+                    with _opened_on_demand(opener) as engine:
+                        compare = partial(self._trial.compare, engine)
+                        comparison = self._measured(Comparison, candidate, key, compare)
+                        time = partial(self._trial.time, engine)
+                        latency = self._measured(Latency, candidate, key, time)
                     candidate.figures = Figures.of(latency, comparison)
                 except PidnetError as error:
                     _drop(candidate, error)
@@ -185,6 +188,13 @@ class Contest:
             tuple[Report, list[Difference]], key, run, lambda proof: not proof[0].busy
         )
         return report.judged_by(gate), worst
+
+
+@contextmanager
+def _opened_on_demand(opener: Callable[[], Segmenter]) -> Iterator[Callable[[], Segmenter]]:
+    """Open a model at most once, and not at all if its measurements are reused."""
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(opener()))
 
 
 def _merit(found: Comparison) -> float:

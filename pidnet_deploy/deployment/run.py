@@ -177,13 +177,14 @@ def _survey(roles: Roles, card: Card, names: Sequence[str], budget: Budget) -> S
         to_pixels(sample.image)
     for data in filter(None, (roles.choice, roles.score)):
         pixels = np.zeros(len(names), np.int64)
+        counting = data is roles.score and budget.max_class_drop is not None
         for case in Cases(data, card, DEFAULT_SIZE):
             sizes[case.image.shape[0], case.image.shape[1]] += 1
-            if case.labels is not None:
+            if case.labels is not None and (counting or not pixels.any()):
                 pixels += np.bincount(case.labels.ravel() + 1, minlength=len(names) + 1)[1:]
         if data.labelled and not pixels.any():
             raise PidnetError(f"every pixel is void in the masks of {data.describe()}")
-        if data is roles.score:
+        if counting:
             budget.check_classes_labelled(dict(zip(names, pixels.tolist(), strict=True)))
     return max(sizes, key=lambda size: (sizes[size], size[0] * size[1]), default=DEFAULT_SIZE)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from pidnet_deploy.card import Card, parse_card
+from pidnet_deploy.card import METADATA_KEY, Card, parse_card
 from pidnet_deploy.deployment.ledger import Ledger
 from pidnet_deploy.engines.plan import card_path
 from pidnet_deploy.errors import PidnetError
@@ -53,14 +53,19 @@ def _engines(folder: Path) -> list[Path]:
 
 
 def _is_of_another_model(path: Path, card: Card) -> bool:
-    from pidnet_deploy.export.graph import parse_model
+    import onnx
+    from google.protobuf.message import DecodeError
 
     try:
         if path.suffix == ".plan":
             found = parse_card(read_text(card_path(path)), path)
         else:
-            found = parse_model(read_bytes(path), path)[1]
-    except PidnetError:  # a damaged file is no engine, and is made again if it is needed
+            entries = onnx.load_model_from_string(read_bytes(path)).metadata_props
+            found = parse_card({e.key: e.value for e in entries}.get(METADATA_KEY, ""), path)
+    except (
+        PidnetError,
+        DecodeError,
+    ):  # a damaged file is no engine, and is made again if it is needed
         return False
     same_classes = (found.classes, found.palette) == (card.classes, card.palette)
     return not (same_classes and found.weights.sha256 == card.weights.sha256)

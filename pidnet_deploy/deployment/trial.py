@@ -32,22 +32,20 @@ class Trial:
         """Refuse labels that do not fit the baseline, which `who` names."""
         check_labels(self._baseline_alone.baseline, self._cases.names, who)
 
-    def compare(self, open_engine: Callable[[], Segmenter]) -> Comparison:
-        """Compare an engine with the baseline."""
-        expected = self._expected()
-        with open_engine() as engine:
-            comparator = Comparator(self._cases.names, engine.size)
-            for case, theirs in zip(self._cases, expected, strict=True):
-                if engine.size != self._baseline_size:
-                    theirs = Prediction(theirs.mask)
-                comparator.add(predict(engine, case), theirs, case.labels)
+    def compare(self, get_engine: Callable[[], Segmenter]) -> Comparison:
+        """Compare an engine with the baseline, which has finished before the engine is opened."""
+        expected, engine = self._expected(), get_engine()
+        comparator = Comparator(self._cases.names, engine.size)
+        for case, theirs in zip(self._cases, expected, strict=True):
+            if engine.size != self._baseline_size:
+                theirs = Prediction(theirs.mask)
+            comparator.add(predict(engine, case), theirs, case.labels)
         return comparator.result()
 
-    def time(self, open_engine: Callable[[], Segmenter]) -> Latency:
+    def time(self, get_engine: Callable[[], Segmenter]) -> Latency:
         """Time an engine, or the baseline."""
-        turns = itertools.cycle(self._cases.timed)
-        with open_engine() as engine:
-            return measure({"": lambda: engine.predict(next(turns))}, self._seconds)[""]
+        turns, engine = itertools.cycle(self._cases.timed), get_engine()
+        return measure({"": lambda: engine.predict(next(turns))}, self._seconds)[""]
 
     @cached_property
     def _baseline_alone(self) -> Comparator:
