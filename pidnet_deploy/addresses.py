@@ -30,10 +30,11 @@ def public_part(address: str) -> str:
     return _HIDDEN
 
 
-def refuse_address(value: object) -> None:
+def refuse_address(value: str | os.PathLike[str]) -> None:
     """Refuse an address where a file is expected, before any message can repeat it."""
-    if isinstance(value, str) and re.search(r"\w://|:[^/]*@", value) and not os.path.lexists(value):
-        raise PidnetError(f"{public_part(value)} is an address; pass a file")
+    text = re.sub(r"^(\w\w+):/(?!/)", r"\1://", os.fsdecode(value))  # as a Path has one slash less
+    if re.search(r"\w://|:[^/]*@", text) and not os.path.lexists(value):
+        raise PidnetError(f"{public_part(text)} is an address; pass a file")
 
 
 def redact(message: str, arguments: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from pidnet_deploy.accuracy.comparison import Comparator, Prediction
 from pidnet_deploy.accuracy.confusion import Confusion
 from pidnet_deploy.accuracy.gate import GATES
 from pidnet_deploy.accuracy.label_check import check_labels
+from pidnet_deploy.export.output_check import follows_from_logits
 from pidnet_deploy.kernels.reference import bilinear
 
 NAMES = ["a", "b", "c", "d"]
@@ -71,6 +72,13 @@ def test_few_images_and_absent_classes_are_named():
         True,
         True,
     )
+
+
+def test_probabilities_are_checked_by_value():
+    logits = smooth(np.random.default_rng(0), (4, 4))
+    scores = np.exp(bilinear(logits, (32, 32), align_corners=True))
+    assert follows_from_logits(scores / scores.sum(0), logits)
+    assert not follows_from_logits(scores / scores.sum(0) / 2, logits)
 
 
 def test_a_large_constant_error_is_no_shift():

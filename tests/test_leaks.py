@@ -162,7 +162,7 @@ def test_a_deploy_of_other_weights_leaves_no_stale_engine(untimed, capsys):
     }
     assert f"{own.name} holds other weights" in capsys.readouterr().out
     last = "deploy/pidnet_s_64x96_fp32.onnx"
-    assert "this run replaces" in refused(capsys, "deploy", *DEPLOY, "--against", last)
+    assert "may replace" in refused(capsys, "deploy", *DEPLOY, "--against", last)
 
 
 def test_no_command_writes_over_a_file_that_it_was_not_told_to(small_onnx, capsys):
@@ -172,13 +172,14 @@ def test_no_command_writes_over_a_file_that_it_was_not_told_to(small_onnx, capsy
     assert "history.csv" in refused(capsys, "train", "--data", "d", "-o", ".")
 
 
-def test_the_library_does_not_repeat_an_address(small_onnx, own_port):
+@pytest.mark.parametrize("kind", [str, Path])
+def test_the_library_does_not_repeat_an_address(small_onnx, own_port, kind):
     with Segmenter(small_onnx) as segmenter:
         for call in (segmenter.predict, Segmenter, load_model, build_engine):
             with pytest.raises(
                 PidnetError, match=f"^rtsp://{own_port} is an address; pass a file$"
             ):
-                call(f"rtsp://admin:hunter2@{own_port}/live")
+                call(kind(f"rtsp://admin:hunter2@{own_port}/live"))
 
 
 def test_a_triton_repository_cannot_come_to_disagree_with_its_config(capsys):

@@ -28,9 +28,10 @@ def check_labels(scores: Confusion, names: Sequence[str], who: str) -> None:
     if np.count_nonzero(labelled) == 1:  # a model that gives that class everywhere would be perfect
         if accuracy < _ONE_CLASS_ACCURACY:
             raise LabelsDoNotFitError(
-                f"the labels do not fit the model: they hold only {names[labelled.argmax()]}, and"
-                f" {who} gives {100 - accuracy:.0f}% of their pixels other classes. Check that the"
-                " masks were not exported empty, and that their ids follow the model's classes"
+                f"the labels do not fit the model: they hold only {names[labelled.argmax()]}, so an"
+                f" engine that gave that class everywhere would beat {who}, which has"
+                f" {accuracy:.1f}% of their pixels right. Check that the masks were not exported"
+                " empty, and that they label the other classes too"
             )
         return
     right = labelled * predicted  # by chance: with the same amount of each class, in random places

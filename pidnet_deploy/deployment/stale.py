@@ -22,7 +22,7 @@ def check_not_an_engine_of(folder: Path, against: PathLike | None) -> None:
     for path in _engines(folder):
         if path.resolve() == as_path(against, "--against").resolve():
             raise PidnetError(
-                f"--against {against} is an engine in the output folder, which this run replaces;"
+                f"--against {against} is an engine in the output folder, which a run may replace;"
                 " choose another -o, or copy the file elsewhere first"
             )
 

@@ -7,12 +7,18 @@ from pidnet_deploy.kernels import reference
 
 
 def follows_from_logits(output: NDArray[np.generic], logits: reference.Logits) -> bool:
-    """Say whether each pixel's class has the top score, to within rounding."""
-    mask = output if output.ndim == 2 else output.argmax(0)
-    best = np.full(mask.shape, -np.inf, np.float32)
-    chosen = best.copy()
-    for index, plane in enumerate(logits):
-        scores = reference.bilinear(plane, mask.shape, align_corners=True)
-        np.maximum(best, scores, out=best)
-        np.copyto(chosen, scores, where=mask == index)
-    return bool((best - chosen).max() <= 1e-3 * max(1, np.abs(logits).max()))
+    """Say whether a mask or probabilities are those of the upsampled logits, within rounding."""
+    size = output.shape[-2], output.shape[-1]
+    planes = (reference.bilinear(plane, size, align_corners=True) for plane in logits)
+    tolerance = 1e-3 * max(1, np.abs(logits).max())
+    if output.ndim == 2:
+        best = np.full(size, -np.inf, np.float32)
+        chosen = best.copy()
+        for index, scores in enumerate(planes):
+            np.maximum(best, scores, out=best)
+            np.copyto(chosen, scores, where=output == index)
+        return bool((best - chosen).max() <= tolerance)
+    expected = np.stack([*planes])
+    np.exp(expected - expected.max(0), out=expected)
+    expected /= expected.sum(0)
+    return bool(np.abs(expected - output).max() <= tolerance)

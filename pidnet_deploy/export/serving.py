@@ -49,8 +49,8 @@ def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
     others = [v for v in (root / name).glob("[0-9]*") if v.name.isdecimal() and v != path.parent]
     if others and _interface_changes(path, done.card):
         raise PidnetError(
-            f"{others[0]} is another version of this model, and would be served with the new"
-            " classes and config; remove it, or choose another folder"
+            f"{others[0]} is another version of this model, and would be served under the new"
+            " config, whose classes, size or output differ; remove it, or choose another folder"
         )
     _write(model, path, texts, f"{PLAN}*")
     return Exported(path, done.card, done.error)
