@@ -1,12 +1,14 @@
 """Checking that a graph's mask or probabilities follow from its logits."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.kernels import reference
 
 
-def follows_from_logits(output: NDArray[np.generic], logits: reference.Logits) -> bool:
+def follows_from_logits(output: NDArray[Any], logits: reference.Logits) -> bool:
     """Say whether a mask or probabilities are those of the upsampled logits, within rounding."""
     size = output.shape[-2], output.shape[-1]
     planes = (reference.bilinear(plane, size, align_corners=True) for plane in logits)
