@@ -27,7 +27,7 @@ if _missing := [name for name in _REQUIRED if not find_spec(name)]:
 
 import msgspec  # noqa: E402
 
-from benchmarks.gpu_headline import headline_rows  # noqa: E402
+from benchmarks.gpu_headline import headline_rows, was_busy  # noqa: E402
 from pidnet_deploy import PidnetError, cache  # noqa: E402
 from pidnet_deploy.evaluation.machine import this_machine  # noqa: E402
 from pidnet_deploy.files import read_text, sha256, write_bytes  # noqa: E402
@@ -163,6 +163,8 @@ def main() -> int:
         else:
             stage = run_stage(command, min(seconds, left), arguments.data)
         machine.versions.update((stage.get("figures") or {}).pop("versions", {}))
+        if stage["status"] == "passed" and was_busy(stage):
+            stage["status"] = "disturbed: other programs used the CPU, so it gives no headline"
         stages[name] = stage | {"setup": setup}
         before, rows = rows, headline_rows(current())
         results = {"machine": machine, "headline": rows, "stages": stages}

@@ -25,13 +25,21 @@ class Row:
         )
 
 
+def was_busy(stage: dict[str, Any]) -> bool:
+    """Say whether other programs used the CPU's cores during one of a stage's timings."""
+    figures = stage.get("figures") or {}
+    timings = (figures.get(key, {}).values() for key in ("latency_ms", "in_turns_ms"))
+    return any(latency.get("busy") for latencies in timings for latency in latencies)
+
+
 def headline_rows(stages: dict[str, Any]) -> list[Row]:
     """Return the rows that have been measured so far. Without a passed check there are none."""
     if stages.get("check", {}).get("status") != "passed":
         return []
 
     def figures(stage: str) -> dict[str, Any]:
-        return stages.get(stage, {}).get("figures") or {}
+        found = stages.get(stage, {})
+        return {} if was_busy(found) else found.get("figures") or {}
 
     rows = []
     if ms := figures("headline").get("network_ms"):

@@ -17,10 +17,10 @@ import torch
 from torch.nn import functional
 
 from benchmarks import peers, publish
+from benchmarks.idle import measure
 from benchmarks.interfaces import command
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.timing import measure
 from pidnet_deploy.files import write_bytes
 from pidnet_deploy.models.network import PIDNet
 from pidnet_deploy.models.variants import VARIANTS

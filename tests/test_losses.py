@@ -9,7 +9,7 @@ from pidnet_deploy.kernels.edges import edge_labels
 from pidnet_deploy.models.network import Heads
 from pidnet_deploy.training.augment import Example, augment
 from pidnet_deploy.training.learner import last_step, learning_rate
-from pidnet_deploy.training.losses import losses, unexplained
+from pidnet_deploy.training.losses import losses, nth_largest, unexplained
 from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Losses, Recipe, resolve_recipe
 
@@ -199,3 +199,9 @@ def test_muon_on_a_conv_follows_torchs_on_its_matrix(shape):
         matrix.grad = conv.grad.flatten(1).clone()
         ours.step(), theirs.step()
     torch.testing.assert_close(conv.flatten(1), matrix, atol=0.005, rtol=0)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_both_ways_to_find_ohems_threshold_agree(on_gpu):
+    values = torch.tensor([2.0, 9.0, 2.0, 5.0])
+    assert [nth_largest(values, rank, on_gpu=on_gpu) for rank in (1, 2, 3, 4)] == [9, 5, 2, 2]

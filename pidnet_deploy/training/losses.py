@@ -98,8 +98,8 @@ def _mean_of_hard(surprise: Tensor, weight: Tensor, among: Tensor, kept: int | N
     if kept is not None:
         chosen = among & (values > _HARD)
         if chosen.count_nonzero() <= kept and len(candidates := values[among]):
-            # Not `kthvalue`, which on a GPU gives the whole tensor to one block of threads.
-            threshold = candidates.topk(min(kept + 1, len(candidates)), sorted=False).values.min()
+            rank = min(kept + 1, len(candidates))
+            threshold = nth_largest(candidates, rank, on_gpu=candidates.is_cuda)
             chosen = among & (values > threshold.clamp(max=_HARD))
     return (surprise * (weight * chosen)).sum() / chosen.count_nonzero().clamp(min=1)
 
@@ -150,3 +150,13 @@ class _Surprise(torch.autograd.Function):
             slopes = scores.softmax(1).mul_(factor).scatter_add_(1, classes[images, None], -factor)
             parts.append(down.T @ slopes @ across)
         return torch.cat(parts), None
+
+
+def nth_largest(values: Tensor, rank: int, *, on_gpu: bool) -> Tensor:
+    """Return the value of this rank, counted from 1.
+
+    `kthvalue` is twice as fast on a CPU, but on a GPU it gives all the work to one thread block.
+    """
+    if on_gpu:
+        return values.topk(rank, sorted=False).values.min()
+    return values.kthvalue(len(values) + 1 - rank).values

@@ -41,6 +41,8 @@ def test_the_first_stages_give_the_headline_rows(stage):
     done = {"status": "passed", "figures": json.loads(Path("figures.json").read_text())}
     rows = headline_rows({"check": done, "headline": done})
     assert [row.unit for row in rows if row.value > 0] == [" ms", " FPS", "x"]
+    done["figures"]["latency_ms"]["host"]["busy"] = True
+    assert headline_rows({"check": done, "headline": done}) == []
 
 
 def test_the_check_sees_a_stream_that_repeats_a_mask(stage, monkeypatch):
