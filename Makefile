@@ -29,7 +29,7 @@ lint: .venv/installed
 	"$(BIN)/lint-imports"
 
 ptx: .venv/installed
-	"$(BIN)/python" -m pidnet_deploy.kernels.ptx
+	"$(BIN)/python" -m pidnet_deploy.imaging.ptx
 
 # With no GPU, take torch's CPU build: from pip's own sources if they have it, else from PyTorch's.
 .venv/installed: pyproject.toml

@@ -21,16 +21,16 @@ import torch
 from benchmarks import peers, publish
 from benchmarks.idle import measure
 from pidnet_deploy import PidnetError, export_onnx, load_model
-from pidnet_deploy.accuracy.cases import Case, Cases
-from pidnet_deploy.accuracy.comparison import Comparator, Prediction
-from pidnet_deploy.card import Size, format_size
+from pidnet_deploy.artifacts.card import Size, format_size
+from pidnet_deploy.core.errors import require
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.errors import require
+from pidnet_deploy.evaluation.cases import Case, Cases
+from pidnet_deploy.evaluation.comparison import Comparator, Prediction
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.files import write_bytes
-from pidnet_deploy.images import to_pixels
-from pidnet_deploy.kernels import reference
+from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.images import to_pixels
 
 ROWS = {
     f"{variant}-{format_size(size)}": (variant, size)
@@ -130,7 +130,7 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
 
     entries = {}
     for key, (contender, segment) in opened.items():
-        comparator = Comparator(card.classes, size)
+        comparator = Comparator(card.classes, size, card.output_stride)
         for case, mask in zip(cases, expected, strict=True):
             comparator.add(Prediction(segment(case.image)), Prediction(mask), case.labels)
         comparison = comparator.result()

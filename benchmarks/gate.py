@@ -14,12 +14,12 @@ import numpy as np
 
 from benchmarks import publish
 from pidnet_deploy import Segmenter, export_onnx, load_model
-from pidnet_deploy.accuracy.budget import Budget
-from pidnet_deploy.accuracy.cases import Case, Cases
-from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
-from pidnet_deploy.classes import CAMVID
+from pidnet_deploy.artifacts.classes import CAMVID
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.files import write_bytes
+from pidnet_deploy.evaluation.budget import Budget
+from pidnet_deploy.evaluation.cases import Case, Cases
+from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
 
 SIZE = (360, 480)
 SMALLER = ((328, 440), (296, 400), (272, 360))
@@ -33,7 +33,7 @@ def masks(cases: list[Case], model: object, **options: object) -> list[Predictio
 
 
 def compare(images: list[tuple]) -> Comparison:
-    comparator = Comparator([*CAMVID], SIZE)
+    comparator = Comparator([*CAMVID], SIZE, 8)
     for image in images:
         comparator.add(*image)
     return comparator.result()

@@ -28,22 +28,26 @@ if _missing := [name for name in _REQUIRED if not find_spec(name)]:
 import msgspec  # noqa: E402
 
 from benchmarks.gpu_headline import headline_rows, was_busy  # noqa: E402
-from pidnet_deploy import PidnetError, cache  # noqa: E402
+from pidnet_deploy import PidnetError  # noqa: E402
+from pidnet_deploy.core import cache  # noqa: E402
+from pidnet_deploy.core.files import read_text, sha256, write_bytes  # noqa: E402
 from pidnet_deploy.evaluation.machine import this_machine  # noqa: E402
-from pidnet_deploy.files import read_text, sha256, write_bytes  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 _MEASURE = [sys.executable, "-m", "benchmarks.gpu_stages"]
 _TEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
 _PARALLEL = ["-n", "logical", "--maxprocesses=8"] if find_spec("xdist") else []
-_KERNEL_TESTS = "tests/gpu/test_triton.py"
+_KERNEL_TESTS = "tests/compiler/test_triton.py"
 _S = "s", "1024x2048"
 STAGES = {  # in order, each with its most seconds; kernels compiled by one serve the next
     "check": (240, [*_MEASURE, "check", *_S]),
     "headline": (60, [*_MEASURE, "headline", *_S]),
     "torch-compile": (150, [*_MEASURE, "torch_compile", *_S]),
     "kernel-tests": (120, [*_TEST, *_PARALLEL, _KERNEL_TESTS]),
-    "tests": (400, [*_TEST, "tests/gpu", f"--ignore={_KERNEL_TESTS}"]),  # alone: some watch memory
+    "tests": (
+        400,
+        [*_TEST, "tests/runtime/gpu"],
+    ),  # alone: some watch memory
     "profile": (60, [*_MEASURE, "profile", *_S]),
     "max-autotune": (500, [*_MEASURE, "max_autotune", *_S]),
     "runtimes": (400, [*_MEASURE, "runtimes", *_S]),

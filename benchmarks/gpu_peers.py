@@ -9,10 +9,11 @@ import torch
 
 from benchmarks.peers import Segment, stock, whole_pipeline
 from pidnet_deploy import load_model
-from pidnet_deploy.card import Card, Size
-from pidnet_deploy.engines import builder, trt
-from pidnet_deploy.engines.driver import Gpu
-from pidnet_deploy.errors import require
+from pidnet_deploy.artifacts.card import Card, Size
+from pidnet_deploy.core.errors import require
+from pidnet_deploy.export import plan_builder as builder
+from pidnet_deploy.runtime.gpu import trt
+from pidnet_deploy.runtime.gpu.driver import Gpu
 
 
 def torch_compiled(weights: str, variant: str, size: Size, mode: str, device: str) -> Segment:

@@ -22,18 +22,18 @@ from msgspec.structs import replace
 from benchmarks import gpu_peers, peers
 from benchmarks.gpu_headline import AUTHORS, OURS, compiled
 from pidnet_deploy import CheckError, Segmenter, build_engine, export_onnx, load_model
-from pidnet_deploy.engines.arrays import GpuArray, packed
-from pidnet_deploy.engines.base import Laps
-from pidnet_deploy.engines.driver import Memory, Stream, call, open_gpu
-from pidnet_deploy.engines.torch_settings import cudnn_benchmark
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.timing import measure
-from pidnet_deploy.files import write_bytes
-from pidnet_deploy.images import to_pixels
-from pidnet_deploy.kernels import reference
+from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.images import to_pixels
+from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.fusion import fuse
-from pidnet_deploy.scene import street_scene
+from pidnet_deploy.runtime.base import PhaseTimer
+from pidnet_deploy.runtime.gpu.arrays import GpuArray, packed
+from pidnet_deploy.runtime.gpu.driver import Memory, Stream, call, open_gpu
+from pidnet_deploy.runtime.torch_settings import cudnn_benchmark
 
 TORCH_DEVICE = "cuda"  # of the reference and the peers
 _LEAST_AGREEMENT = 0.995  # of FP16's masks with FP32's, for trained weights
@@ -59,7 +59,7 @@ class Stage:
         self.record(weights=Path(self.weights).name, frame="photograph" if data else "drawn")
 
         # Such as that of a failed capture, which would explain a slow figure.
-        logging.getLogger("pidnet_deploy.engines.driver").addFilter(self._keep_warning)
+        logging.getLogger("pidnet_deploy.runtime.gpu.driver").addFilter(self._keep_warning)
         self.exact = Segmenter(**self.model, backend="torch", device=TORCH_DEVICE)
         self.expected = self.exact.predict(self.frame).mask
         start = time.perf_counter()
@@ -112,8 +112,8 @@ class Stage:
             rates[name] = count / (time.perf_counter() - start)
             self.record(stream_fps=rates)
         latencies = measure({k: partial(ours.predict, x) for k, x in sources.items()}, _SECONDS)
-        ours.predict(self.frame, laps=(laps := Laps()))
-        self.record(latency_ms=latencies, phases_ms={k: 1e3 * s for k, s in laps.seconds.items()})
+        ours.predict(self.frame, timer=(timer := PhaseTimer()))
+        self.record(latency_ms=latencies, phases_ms={k: 1e3 * s for k, s in timer.seconds.items()})
 
         model = self.weights, self.variant
         self.compare({AUTHORS: lambda: peers.torch_stock(*model, TORCH_DEVICE)})

@@ -24,10 +24,10 @@ from PIL import Image
 from benchmarks import publish
 from benchmarks.idle import measure
 from pidnet_deploy import Segmenter, build_cpu_engine, export_onnx
-from pidnet_deploy.card import Size, format_size
+from pidnet_deploy.artifacts.card import Size, format_size
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.footprint import footprint
-from pidnet_deploy.files import write_bytes
-from pidnet_deploy.images import to_pixels
+from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.prediction.video import Frame, VideoReader, VideoWriter
 

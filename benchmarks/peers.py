@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pidnet_deploy.errors import require
+from pidnet_deploy.core.errors import require
 
 Segment = Callable[[np.ndarray], np.ndarray]
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)

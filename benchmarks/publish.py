@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pidnet_deploy.card import format_size
+from pidnet_deploy.artifacts.card import format_size
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.machine import Machine
-from pidnet_deploy.files import write_bytes
 
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 TRAINING = RESULTS.with_name("training.json")

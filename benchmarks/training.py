@@ -19,23 +19,23 @@ from torch.nn import functional
 from benchmarks import peers, publish
 from benchmarks.idle import measure
 from benchmarks.interfaces import command
+from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.files import write_bytes
 from pidnet_deploy.models.network import PIDNet
 from pidnet_deploy.models.variants import VARIANTS
 from pidnet_deploy.training.batches import Batches
+from pidnet_deploy.training.distributed import Distributed
 from pidnet_deploy.training.learner import Learner
 from pidnet_deploy.training.recipe import resolve_recipe
 from pidnet_deploy.training.tasks import Segmentation
-from pidnet_deploy.training.team import Team
 
 RECIPE = resolve_recipe("camvid-segnet")
 VOID = 11
 
 
 def ours(camvid: Path, mixed: bool) -> tuple[str, Callable[[], object]]:
-    recipe, team = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Team("cpu")
+    recipe, team = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Distributed("cpu")
     task = Segmentation(recipe, VARIANTS["s"], camvid, "cpu", False)
     learner, steps = Learner(task.build(), task, recipe, team), 10**5
     batches = enumerate(Batches(task, recipe, team).between(0, steps))

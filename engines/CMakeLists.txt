@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 set(package "${CMAKE_CURRENT_SOURCE_DIR}/../pidnet_deploy")
-file(READ "${package}/version.py" version)
+file(READ "${package}/core/version.py" version)
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(pidnet VERSION ${version} LANGUAGES CXX)
 
@@ -35,8 +35,8 @@ set_target_properties(pidnet PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 
-file(READ "${package}/kernels/pipeline.ptx" ptx)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${package}/kernels/pipeline.ptx")
+file(READ "${package}/imaging/pipeline.ptx" ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${package}/imaging/pipeline.ptx")
 configure_file(cmake/pipeline_ptx.hpp.in pipeline_ptx.hpp @ONLY)
 
 set(backends "native (CPU engines)")

@@ -1,11 +1,11 @@
 """PIDNet from a checkpoint to a fast, proven engine."""
 
-from pidnet_deploy.engines.build import build_cpu_engine, build_engine
-from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.export import export_onnx
+from pidnet_deploy.export.engines import build_cpu_engine, build_engine
 from pidnet_deploy.models import load_model, save_model
-from pidnet_deploy.result import Result
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.result import Result
+from pidnet_deploy.runtime.segmenter import Segmenter
 from pidnet_deploy.training import train
 
 __all__ = [

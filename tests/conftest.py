@@ -8,11 +8,11 @@ import pytest
 from hypothesis import settings
 
 from pidnet_deploy import PidnetError, build_engine, export_onnx
-from pidnet_deploy.engines.driver import count_gpus
-from pidnet_deploy.errors import NO_TELEMETRY
+from pidnet_deploy.core.errors import NO_TELEMETRY
 from pidnet_deploy.evaluation import bench, load, speed
 from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.timing import Latency
+from pidnet_deploy.runtime.gpu.driver import count_gpus
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -127,7 +127,7 @@ def emulated_driver(tmp_path_factory):
     if not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
     folder, tests = tmp_path_factory.mktemp("driver"), Path(__file__).parent
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{tests.parent}/pidnet_deploy/kernels"]
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{tests.parent}/pidnet_deploy/imaging"]
     files = ["-Wl,-soname,libcuda.so.1", tests / "emulator" / "driver.cpp", "-o", "libcuda.so.1"]
     subprocess.run(["g++", *flags, *files], cwd=folder, check=True)
     return folder

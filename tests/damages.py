@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from pidnet_deploy.card import MEAN
-from pidnet_deploy.classes import CAMVID
+from pidnet_deploy.artifacts.card import MEAN
+from pidnet_deploy.artifacts.classes import CAMVID
 
 PEDESTRIAN, BICYCLIST, SIGN = map([*CAMVID].index, ("pedestrian", "bicyclist", "sign"))
 

@@ -5,7 +5,7 @@ import safetensors.torch
 from msgspec.structs import replace
 
 from pidnet_deploy import load_model
-from pidnet_deploy.export.graph import cut_at_logits, declare, parse_model
+from pidnet_deploy.artifacts.onnx_file import cut_at_logits, declare, parse_model
 from tests.support import torch_logits
 
 

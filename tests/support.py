@@ -16,9 +16,9 @@ from PIL import Image
 from torch.nn import functional
 
 from pidnet_deploy import Segmenter
-from pidnet_deploy.kernels.cpu.target import Target, host
+from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.network import normalise
-from pidnet_deploy.scene import street_scene
 
 ROOT = Path(__file__).parent.parent
 CPU_BACKENDS = ["native"] * host().supported + ["openvino", "onnxruntime"]

@@ -6,8 +6,8 @@
 namespace pidnet {
 namespace {
 
-// As in pidnet_deploy/card.py and pidnet_deploy/limits.py.
-constexpr int format_version = 1;
+// As in pidnet_deploy/artifacts/card.py and pidnet_deploy/core/limits.py.
+constexpr int format_version = 2;
 constexpr int max_side = 16384;
 constexpr std::size_t max_pixels = std::size_t(1) << 26;
 constexpr std::size_t max_classes = 256;
@@ -28,7 +28,7 @@ Card read(const nlohmann::json& json) {
   return card;
 }
 
-// As `as_binary` in pidnet_deploy/classes.py.
+// As `as_binary` in pidnet_deploy/artifacts/classes.py.
 void add_background(Card& card) {
   if (card.classes[0] == "0" || card.classes[0] == "background") card.classes[0] = "foreground";
   if (card.palette[0] == std::array<std::uint8_t, 3>{}) card.palette[0] = {128, 0, 0};
@@ -43,7 +43,7 @@ Card parse_card(std::string_view text, const std::string& source) {
   Card card;
   try {
     const auto json = nlohmann::json::parse(text);
-    if (const int version = json.at("format_version"); version != format_version)
+    if (const int version = json.at("format_version"); version < 1 || version > format_version)
       throw Error(subject + " has format version " + std::to_string(version) +
                   ", and this release reads version 1; upgrade the library");
     card = read(json);

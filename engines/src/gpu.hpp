@@ -1,5 +1,5 @@
 // The path around a network on the GPU: upload, resize, network, mask and download.
-// It launches the same kernels as Python does, from pidnet_deploy/kernels/pipeline.ptx.
+// It launches the same kernels as Python does, from pidnet_deploy/imaging/pipeline.ptx.
 #pragma once
 
 #include <list>

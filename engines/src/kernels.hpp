@@ -1,4 +1,4 @@
-// The host's forms of the resize and mask kernels, defined in pidnet_deploy/kernels/reference.py.
+// The host's forms of the resize and mask kernels, defined in pidnet_deploy/imaging/reference.py.
 // They stay outside the graph, whose own Resize and ArgMax take several times as long.
 #pragma once
 

@@ -1,5 +1,5 @@
 // The `native` backend: runs the machine code and the tables of a CPU engine.
-// pidnet_deploy/engines/native/ahead.py writes that file, and describes its format.
+// pidnet_deploy/compiler/cpu/aot.py writes that file, and describes its format.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>

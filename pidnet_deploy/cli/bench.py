@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.cli import shell
-from pidnet_deploy.engines.plan import card_path
-from pidnet_deploy.engines.select import PlanNeedsGpuError
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.evaluation.verdict_files import (
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import output_path, write_bytes
+from pidnet_deploy.report.verdict_files import (
     check_replaceable,
     drop_previous,
     set_aside,
     to_json,
 )
-from pidnet_deploy.files import output_path, write_bytes
+from pidnet_deploy.runtime.select import PlanNeedsGpuError
 
 _INPUTS = ("engine", "weights", "against", "baseline", "classes", "data")
 
@@ -83,8 +83,8 @@ def _bench(arguments: Namespace) -> int:
     set_aside(results)
     from pidnet_deploy.evaluation.bench import bench
     from pidnet_deploy.evaluation.gallery import Gallery
-    from pidnet_deploy.evaluation.page import bench_page
-    from pidnet_deploy.evaluation.table import format_report
+    from pidnet_deploy.report.page import bench_page
+    from pidnet_deploy.report.table import format_report
 
     inputs = [getattr(arguments, name) for name in _INPUTS]
     models = map(Path, filter(None, (arguments.engine, arguments.against)))

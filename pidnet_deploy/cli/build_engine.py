@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from pidnet_deploy.card import Output, format_size
+from pidnet_deploy.artifacts.card import Output, format_size
+from pidnet_deploy.artifacts.plan import card_path, details
 from pidnet_deploy.cli import shell
-from pidnet_deploy.engines.build import build_cpu_engine, build_engine
-from pidnet_deploy.engines.plan import card_path, details
-from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.export.engines import build_cpu_engine, build_engine
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import get_args
 
-from pidnet_deploy.card import Output
+from pidnet_deploy.artifacts.card import Output
 from pidnet_deploy.cli import shell
-from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.export import Exported, export_onnx
 
 _TRITON_BATCH = 8

@@ -5,12 +5,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from pidnet_deploy.cli import shell
-from pidnet_deploy.errors import PidnetError, require
-from pidnet_deploy.files import output_folder
+from pidnet_deploy.core.errors import PidnetError, require
+from pidnet_deploy.core.files import output_folder
 from pidnet_deploy.prediction.job import Job
 from pidnet_deploy.prediction.outputs import Outputs, is_output
 from pidnet_deploy.prediction.sources import find_sources
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, get_args
 
-from pidnet_deploy.addresses import redact
-from pidnet_deploy.card import PACKAGED, Precision
-from pidnet_deploy.engines.select import BACKENDS
-from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.artifacts.card import PACKAGED, Precision
+from pidnet_deploy.core.addresses import redact
+from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.runtime.select import BACKENDS
 
 _SECONDS_TO_TIDY_UP = 2
 

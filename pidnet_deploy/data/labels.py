@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.card import Colour, format_size
-from pidnet_deploy.classes import (
+from pidnet_deploy.artifacts.card import Colour, format_size
+from pidnet_deploy.artifacts.classes import (
     BUILT_IN,
     CAMVID,
     CAMVID_AUTHORS,
@@ -19,10 +19,10 @@ from pidnet_deploy.classes import (
     canonical,
     numbered,
 )
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.limits import MAX_CLASSES
 from pidnet_deploy.data.layouts import Dataset, Sample
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.images import Pixels, opened, to_pixels
-from pidnet_deploy.limits import MAX_CLASSES
+from pidnet_deploy.imaging.images import Pixels, opened, to_pixels
 
 Labels = NDArray[np.int16]
 VOID = -1

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, read_text, sha256
-from pidnet_deploy.images import SUFFIXES, opened
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, as_path, printable, read_bytes, read_text, sha256
+from pidnet_deploy.imaging.images import SUFFIXES, opened
 
 SPLITS = ("train", "val", "test", "trainval", "valid", "validation", "training")
 _FOLDERS = (  # images and masks, in which * stands for the split

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.card import Size
+from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import sha256
+from pidnet_deploy.core.progress import bar
 from pidnet_deploy.data.labels import LabelReader
 from pidnet_deploy.data.layouts import Dataset, Sample, find_splits, open_dataset
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import sha256
-from pidnet_deploy.progress import bar
 
 _CHUNK = 64
 

@@ -9,25 +9,25 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from pidnet_deploy.card import Card, Precision, Size, format_size
+from pidnet_deploy.artifacts.card import Card, Precision, Size, format_size
+from pidnet_deploy.artifacts.plan import card_path
+from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.files import PathLike, printable
 from pidnet_deploy.data.layouts import Dataset
-from pidnet_deploy.deployment.ledger import Ledger
+from pidnet_deploy.deployment.result_cache import ResultCache
 from pidnet_deploy.deployment.results import Candidate
-from pidnet_deploy.deployment.roles import fingerprint
-from pidnet_deploy.engines import trt
-from pidnet_deploy.engines.build import build_engine
-from pidnet_deploy.engines.plan import card_path
-from pidnet_deploy.engines.select import offers
-from pidnet_deploy.errors import CheckError, PidnetError
+from pidnet_deploy.deployment.splits import fingerprint
 from pidnet_deploy.export import export_onnx
-from pidnet_deploy.files import PathLike, printable
+from pidnet_deploy.export.engines import build_engine
+from pidnet_deploy.runtime.gpu import trt
+from pidnet_deploy.runtime.select import offers
 
 _log = logging.getLogger(__name__)
 _NO_IMAGES = "INT8 is calibrated on real images; pass --data or --calib"
 _MASKS: tuple[Literal["kernel", "graph"], ...] = ("kernel", "graph")
 
 
-class Workshop:
+class CandidateBuilder:
     """Writes ONNX files and plans to one folder."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Workshop:
         card: Card,
         calibration: Dataset | None,
         folder: Path,
-        ledger: Ledger,
+        ledger: ResultCache,
         export_options: dict[str, Any],
     ) -> None:
         self._card, self._calibration = card, calibration
@@ -99,7 +99,7 @@ class Workshop:
                 yield replace(found, mask=mask, file=str(plan), note=note, status="not measured")
 
     def _path(self, size: Size, ending: str) -> Path:
-        return self._folder / f"pidnet_{self._card.variant}_{format_size(size)}_{ending}"
+        return self._folder / f"{self._card.file_stem}_{format_size(size)}_{ending}"
 
     def _make(self, paths: list[Path], key: object, make: Callable[[], object]) -> None:
         def announced() -> None:

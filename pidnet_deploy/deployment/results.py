@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from pidnet_deploy.accuracy.comparison import Comparison
-from pidnet_deploy.accuracy.gate import Gate
-from pidnet_deploy.card import Card, Precision, Size, format_size
+from pidnet_deploy.artifacts.card import Card, Precision, Size, format_size
+from pidnet_deploy.evaluation.comparison import Comparison
+from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.results import SCHEMA_VERSION, Report
 from pidnet_deploy.evaluation.timing import Latency
 

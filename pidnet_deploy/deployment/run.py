@@ -8,34 +8,34 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from pidnet_deploy.accuracy.budget import Budget, ClassDrops
-from pidnet_deploy.accuracy.cases import Cases
-from pidnet_deploy.accuracy.gate import Gate
-from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Size, format_size
-from pidnet_deploy.classes import ClassList
-from pidnet_deploy.deployment.candidates import Workshop
-from pidnet_deploy.deployment.contest import Contest
-from pidnet_deploy.deployment.ledger import Ledger
+from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Size, format_size
+from pidnet_deploy.artifacts.classes import ClassList
+from pidnet_deploy.core.devices import parse_device
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, output_folder, output_path, printable, write_bytes
+from pidnet_deploy.core.limits import check_threads, checked_size
+from pidnet_deploy.deployment.candidates import CandidateBuilder
 from pidnet_deploy.deployment.portable import without_folders
+from pidnet_deploy.deployment.result_cache import ResultCache
 from pidnet_deploy.deployment.results import Candidate, Outcome
-from pidnet_deploy.deployment.roles import Roles, assign_roles
+from pidnet_deploy.deployment.selector import Selector
+from pidnet_deploy.deployment.splits import DataSplits, assign_roles
 from pidnet_deploy.deployment.stale import (
     check_not_an_engine_of,
     note_unmeasured,
     remove_stale_engines,
 )
 from pidnet_deploy.deployment.summary import deploy_page
-from pidnet_deploy.engines.devices import parse_device
-from pidnet_deploy.engines.driver import NoGpuError, open_gpu
-from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.evaluation.bench import NO_LABELS, check_seconds
+from pidnet_deploy.evaluation.budget import Budget, ClassDrops
+from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.load import BUSY_NOTE
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.verdict_files import check_replaceable, to_json
-from pidnet_deploy.files import PathLike, output_folder, output_path, printable, write_bytes
-from pidnet_deploy.images import opened, to_pixels
-from pidnet_deploy.limits import check_threads, checked_size
+from pidnet_deploy.imaging.images import opened, to_pixels
 from pidnet_deploy.models import load_model
+from pidnet_deploy.report.verdict_files import check_replaceable, to_json
+from pidnet_deploy.runtime.gpu.driver import NoGpuError, open_gpu
 
 REPORT, RESULTS = "report.html", "results.json"
 _MOST_SIZES = 16
@@ -99,12 +99,12 @@ def deploy(
     usual_size = _survey(roles, card, names, budget)
     sizes = sizes or [card.size or usual_size]
 
-    ledger = Ledger(out, this_machine(devices[0]).hardware(), fresh, (page, results))
-    contest = Contest(weights, against, card, roles, ledger, threads, seconds, progress)
+    ledger = ResultCache(out, this_machine(devices[0]).hardware(), fresh, (page, results))
+    contest = Selector(weights, against, card, roles, ledger, threads, seconds, progress)
     with ledger.all_or_nothing():
         contest.measure_baseline(sizes, devices[0], budget)
     notes += remove_stale_engines(out, card, ledger)
-    workshop = Workshop(weights, card, roles.calibration, out, ledger, model)
+    workshop = CandidateBuilder(weights, card, roles.calibration, out, ledger, model)
     plans = device is None or devices != ["cpu"]
     candidates = [c for size in sizes for c in workshop.candidates(size, devices, plans)]
     notes += note_unmeasured(out, workshop.hashes)
@@ -162,7 +162,7 @@ def _devices(device: str | int | None) -> tuple[list[str], list[str]]:
     return [f"cuda:{index}"] + ["cpu"] * (device is None), []
 
 
-def _check_headers(roles: Roles) -> None:
+def _check_headers(roles: DataSplits) -> None:
     """Refuse an oversized image at once, without waiting for torch."""
     for data in filter(None, (roles.calibration, roles.choice, roles.score)):
         for sample in data.samples:
@@ -170,7 +170,7 @@ def _check_headers(roles: Roles) -> None:
                 pass
 
 
-def _survey(roles: Roles, card: Card, names: Sequence[str], budget: Budget) -> Size:
+def _survey(roles: DataSplits, card: Card, names: Sequence[str], budget: Budget) -> Size:
     """Read every image, so that a fault stops nothing half-way. Return their commonest size."""
     sizes = Counter[Size]()
     for sample in roles.calibration.samples if roles.calibration else ():

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from pidnet_deploy.card import METADATA_KEY, Card, parse_card
-from pidnet_deploy.deployment.ledger import Ledger
-from pidnet_deploy.engines.plan import card_path
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, as_path, read_bytes, read_text
+from pidnet_deploy.artifacts.card import METADATA_KEY, Card, parse_card
+from pidnet_deploy.artifacts.plan import card_path
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, as_path, read_bytes, read_text
+from pidnet_deploy.deployment.result_cache import ResultCache
 
 _log = logging.getLogger(__name__)
 _OUR_NAME = re.compile(r"pidnet_[\w-]+_\d+x\d+_(fp32|fp16|int8)(_logits)?\.(onnx|plan)")
@@ -33,7 +33,7 @@ def note_unmeasured(folder: Path, made: Collection[str]) -> list[str]:
     return [f"this report does not cover these files of earlier runs: {names}"] * bool(names)
 
 
-def remove_stale_engines(folder: Path, card: Card, ledger: Ledger) -> list[str]:
+def remove_stale_engines(folder: Path, card: Card, ledger: ResultCache) -> list[str]:
     """Remove them, and return notes on files that have such a name but that no run left so."""
     notes = []
     for path in _engines(folder):

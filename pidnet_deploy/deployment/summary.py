@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from pidnet_deploy.deployment.results import Candidate, Outcome
-from pidnet_deploy.evaluation import page
-from pidnet_deploy.evaluation.charts import Point
 from pidnet_deploy.evaluation.gallery import Difference
-from pidnet_deploy.evaluation.markup import table, tag
-from pidnet_deploy.evaluation.table import number, verdict
+from pidnet_deploy.report import page
+from pidnet_deploy.report.charts import Point
+from pidnet_deploy.report.markup import table, tag
+from pidnet_deploy.report.table import number, verdict
 
 _HEAD = ("Engine", "p50, ms", "mIoU", "Agreement", "")
 _STATUS = {"inside": "inside the budget", "outside": "outside the budget"}
@@ -95,9 +95,7 @@ def deploy_page(outcome: Outcome, worst: Sequence[Difference]) -> bytes:
 
 def _setting(outcome: Outcome) -> dict[str, str]:
     card = outcome.card
-    weights = (
-        f"PIDNet-{card.variant.upper()}, {len(card.classes)} classes, {card.weights.describe()}"
-    )
+    weights = f"{card.title}, {len(card.classes)} classes, {card.weights.describe()}"
     against = {"Against": outcome.final.against} if outcome.final.against else {}
     return {"Weights": weights, **against, **outcome.data, "Budget": _budget(outcome)}
 

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pidnet_deploy.accuracy.cases import Cases
-from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
-from pidnet_deploy.accuracy.label_check import check_labels
-from pidnet_deploy.card import Size
+from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.evaluation.baselines import Baseline, predict
+from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.evaluation.timing import Latency, measure
-from pidnet_deploy.kernels.reference import Logits
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.imaging.reference import Logits
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 
 class Trial:
@@ -35,7 +35,7 @@ class Trial:
     def compare(self, get_engine: Callable[[], Segmenter]) -> Comparison:
         """Compare an engine with the baseline, which has finished before the engine is opened."""
         expected, engine = self._expected(), get_engine()
-        comparator = Comparator(self._cases.names, engine.size)
+        comparator = Comparator(self._cases.names, engine.size, engine.card.output_stride)
         for case, theirs in zip(self._cases, expected, strict=True):
             if engine.size != self._baseline_size:
                 theirs = Prediction(theirs.mask)
@@ -50,7 +50,9 @@ class Trial:
     @cached_property
     def _baseline_alone(self) -> Comparator:
         expected = self._expected()
-        comparator = Comparator(self._cases.names, self._baseline_size)
+        comparator = Comparator(
+            self._cases.names, self._baseline_size, self._cases.card.output_stride
+        )
         for case, theirs in zip(self._cases, expected, strict=True):
             comparator.add(Prediction(theirs.mask), theirs, case.labels)
         return comparator

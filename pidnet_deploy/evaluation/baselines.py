@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pidnet_deploy.accuracy.cases import Case
-from pidnet_deploy.accuracy.comparison import Prediction
-from pidnet_deploy.card import Card, Size
-from pidnet_deploy.classes import are_numbers, canonical
-from pidnet_deploy.errors import PidnetError, install_hint, require
-from pidnet_deploy.files import PathLike, as_path, kind_of
-from pidnet_deploy.kernels.mask import decode_mask
-from pidnet_deploy.kernels.workers import Workers
+from pidnet_deploy.artifacts.card import Card, Size
+from pidnet_deploy.artifacts.classes import are_numbers, canonical
+from pidnet_deploy.core.errors import PidnetError, install_hint, require
+from pidnet_deploy.core.files import PathLike, as_path, kind_of
+from pidnet_deploy.core.workers import Workers
+from pidnet_deploy.evaluation.cases import Case
+from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.models.named import find_original
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 
 def predict(segmenter: Segmenter, case: Case) -> Prediction:
@@ -47,7 +47,8 @@ class Baseline:
             return Prediction(self.ids[self.segmenter.predict(case.image).mask])
         logits = self.segmenter.logits(case.image)
         with closing(Workers(1)) as workers:
-            return Prediction(decode_mask(logits, case.image.shape[:2], workers), logits)
+            aligned = self.segmenter.card.align_corners
+            return Prediction(decode_mask(logits, case.image.shape[:2], aligned, workers), logits)
 
     def close(self) -> None:
         """Release the model."""

@@ -8,29 +8,29 @@ from zipfile import ZipFile
 
 from msgspec.structs import asdict, replace
 
-from pidnet_deploy.accuracy.budget import Budget, ClassDrops
-from pidnet_deploy.accuracy.cases import Cases
-from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
-from pidnet_deploy.accuracy.confusion import Confusion
-from pidnet_deploy.accuracy.gate import GATES
-from pidnet_deploy.accuracy.label_check import check_class_order, check_labels
-from pidnet_deploy.card import DEFAULT_SIZE, Card, Precision, Size
+from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Card, Precision, Size
+from pidnet_deploy.artifacts.plan import card_path
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, as_path, output_path, printable, replacing
+from pidnet_deploy.core.limits import checked_size
+from pidnet_deploy.core.progress import bar
 from pidnet_deploy.data.layouts import Dataset, open_dataset
-from pidnet_deploy.engines.plan import card_path
-from pidnet_deploy.errors import PidnetError
 from pidnet_deploy.evaluation.baselines import Baseline, open_other, open_pytorch, predict
+from pidnet_deploy.evaluation.budget import Budget, ClassDrops
+from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.evaluation.file_output import check_file_output
 from pidnet_deploy.evaluation.gallery import Gallery
+from pidnet_deploy.evaluation.gate import GATES
+from pidnet_deploy.evaluation.label_check import check_class_order, check_labels
 from pidnet_deploy.evaluation.load import BUSY_NOTE
 from pidnet_deploy.evaluation.multiscale import multiscale_mask
-from pidnet_deploy.evaluation.results import Report, Side
+from pidnet_deploy.evaluation.results import Measurements, Report
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
 from pidnet_deploy.evaluation.speed import time_sides, time_stream
 from pidnet_deploy.evaluation.submission import Submission
-from pidnet_deploy.files import PathLike, as_path, output_path, printable, replacing
-from pidnet_deploy.limits import checked_size
-from pidnet_deploy.progress import bar
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 NO_LABELS = "mIoU needs labels: pass --data with a labelled set"
 _POOR_MIOU = 20
@@ -112,7 +112,7 @@ def bench(
             file = stack.enter_context(replacing(target))
             writer = BaselineWriter(stack.enter_context(ZipFile(file, "w")))
 
-        comparator = Comparator(cases.names, ours.size)
+        comparator = Comparator(cases.names, ours.size, card.output_stride)
         who = "PyTorch" if against is None else "the baseline"
         for case in bar("Comparing", progress, cases, unit="image"):
             found, expected = predict(ours, case), theirs.predict(case)
@@ -221,7 +221,7 @@ def _coarsest(precisions: Sequence[Precision]) -> Precision:
     return max(precisions, key=[*GATES].index)
 
 
-def _poor_score(who: str, baseline: Side, card: Card) -> list[str]:
+def _poor_score(who: str, baseline: Measurements, card: Card) -> list[str]:
     if baseline.miou is None or baseline.miou >= _POOR_MIOU or card.weights.random:
         return []
     return [
@@ -230,7 +230,9 @@ def _poor_score(who: str, baseline: Side, card: Card) -> list[str]:
     ]
 
 
-def _scored(side: Side, confusion: Confusion, comparison: Comparison, field: str) -> Side:
+def _scored(
+    side: Measurements, confusion: Confusion, comparison: Comparison, field: str
+) -> Measurements:
     iou = {name: getattr(one, field) for name, one in comparison.classes.items()}
     return replace(
         side,

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 import numpy as np
 from PIL import Image
 
-from pidnet_deploy.errors import CheckError
-from pidnet_deploy.files import read_bytes
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.core.errors import CheckError
+from pidnet_deploy.core.files import read_bytes
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 _DYNAMIC_SIZE = (360, 480)
 
@@ -20,9 +20,9 @@ def check_file_output(engine: Segmenter, image: Pixels) -> list[str]:
         return []
     if not any(map(find_spec, ("onnxruntime", "openvino"))):
         return [f"the file's own {card.output} output was not checked, which needs the cpu extra"]
-    from pidnet_deploy.export.graph import LOGITS
-    from pidnet_deploy.export.output_check import follows_from_logits
-    from pidnet_deploy.export.session import open_session
+    from pidnet_deploy.artifacts.onnx_file import LOGITS
+    from pidnet_deploy.evaluation.output_check import follows_from_logits
+    from pidnet_deploy.evaluation.session import open_session
 
     height, width = card.size or _DYNAMIC_SIZE
     pixels = np.asarray(Image.fromarray(image).resize((width, height)))
@@ -32,7 +32,7 @@ def check_file_output(engine: Segmenter, image: Pixels) -> list[str]:
             f"the file's own {card.output} output has no background, and is right only through"
             " Segmenter; export it again for other programs"
         ]
-    if not follows_from_logits(outputs[card.output][0], outputs[LOGITS][0]):
+    if not follows_from_logits(outputs[card.output][0], outputs[LOGITS][0], card.align_corners):
         raise CheckError(
             f"the {card.output} output of {engine.path} does not follow from its logits;"
             " export it again"

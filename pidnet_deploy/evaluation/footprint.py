@@ -15,10 +15,10 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from pidnet_deploy.engines.devices import parse_device
-from pidnet_deploy.engines.driver import open_gpu
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.core.devices import parse_device
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.runtime.gpu.driver import open_gpu
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(sys.argv[1])"
 

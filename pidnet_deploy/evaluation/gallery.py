@@ -4,11 +4,11 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
-from pidnet_deploy.accuracy.cases import Case
-from pidnet_deploy.card import Card
-from pidnet_deploy.files import printable
-from pidnet_deploy.images import Mask, Pixels, encoded
-from pidnet_deploy.result import Result
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.core.files import printable
+from pidnet_deploy.evaluation.cases import Case
+from pidnet_deploy.imaging.images import Mask, Pixels, encoded
+from pidnet_deploy.runtime.result import Result
 
 _KEPT = 3
 _LONGEST_SIDE = 640

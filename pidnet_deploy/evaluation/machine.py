@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from pidnet_deploy.engines.devices import parse_device
-from pidnet_deploy.engines.driver import call, open_gpu
-from pidnet_deploy.kernels.workers import usable_cores
-from pidnet_deploy.version import VERSION
+from pidnet_deploy.core.devices import parse_device
+from pidnet_deploy.core.version import VERSION
+from pidnet_deploy.core.workers import usable_cores
+from pidnet_deploy.runtime.gpu.driver import call, open_gpu
 
 _LIBRARIES = (
     "tensorrt",

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.images import Mask, Pixels
-from pidnet_deploy.kernels import reference
-from pidnet_deploy.limits import check_size
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.limits import check_size
+from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.images import Mask, Pixels
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 
 def multiscale_mask(
@@ -25,7 +25,7 @@ def multiscale_mask(
         resized = reference.resize(image, scaled)
         for step in (1, -1) if flip else (1,):
             logits = segmenter.logits(resized[:, ::step])[..., ::step]
-            scores = reference.bilinear(logits, size, align_corners=True)
+            scores = reference.bilinear(logits, size, align_corners=segmenter.card.align_corners)
             np.exp(scores - scores.max(0), out=scores)
             total += scores / scores.sum(0)
     return total.argmax(0).astype(np.uint8)

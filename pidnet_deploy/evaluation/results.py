@@ -3,17 +3,17 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pidnet_deploy.accuracy.comparison import Comparison
-from pidnet_deploy.accuracy.gate import Gate
-from pidnet_deploy.card import Card, Precision, Size, format_size
+from pidnet_deploy.artifacts.card import Card, Precision, Size, format_size
+from pidnet_deploy.evaluation.comparison import Comparison
 from pidnet_deploy.evaluation.footprint import Footprint
+from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.machine import Machine
 from pidnet_deploy.evaluation.timing import Latency
 
 SCHEMA_VERSION = 1  # rises when a field is removed or changes its meaning
 
 
-class Side(Struct, kw_only=True):
+class Measurements(Struct, kw_only=True):
     """The figures of one contender: the engine, or its baseline."""
 
     backend: str
@@ -31,7 +31,7 @@ class Side(Struct, kw_only=True):
     iou: dict[str, float | None] | None = None
 
 
-class Report(Side, kw_only=True):
+class Report(Measurements, kw_only=True):
     """The engine's figures, beside the baseline's. Files are named without their folders."""
 
     schema_version: int = SCHEMA_VERSION
@@ -42,7 +42,7 @@ class Report(Side, kw_only=True):
     data_sha256: str
     images: int
     stream_fps: float
-    baseline: Side
+    baseline: Measurements
     busy: bool  # other programs used the cores during a timing
     speed_up: float | None  # None if busy, or if the baseline was timed on other hardware
     baseline_size: Size | None = None  # where the baseline ran at another size than the engine

@@ -17,13 +17,13 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
-from pidnet_deploy.accuracy.cases import Case
-from pidnet_deploy.accuracy.comparison import Prediction
-from pidnet_deploy.card import Card, Size, Weights, format_size, logits_size
-from pidnet_deploy.errors import PidnetError, summary
-from pidnet_deploy.evaluation.results import Side
-from pidnet_deploy.images import Mask
-from pidnet_deploy.limits import MAX_PIXELS
+from pidnet_deploy.artifacts.card import Card, Size, Weights, format_size
+from pidnet_deploy.core.errors import PidnetError, summary
+from pidnet_deploy.core.limits import MAX_PIXELS
+from pidnet_deploy.evaluation.cases import Case
+from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.evaluation.results import Measurements
+from pidnet_deploy.imaging.images import Mask
 
 FORMAT_VERSION = 1
 _MANIFEST = "baseline.json"
@@ -35,7 +35,7 @@ class Manifest(Struct):
     format_version: int
     weights: Weights
     size: Size | None
-    figures: Side
+    figures: Measurements
 
 
 class BaselineWriter:
@@ -54,7 +54,7 @@ class BaselineWriter:
             with self._archive.open(f"{key}.logits", "w") as file:
                 file.write(prediction.logits.astype("<f4").tobytes())
 
-    def finish(self, weights: Weights, size: Size | None, figures: Side) -> None:
+    def finish(self, weights: Weights, size: Size | None, figures: Measurements) -> None:
         """Store what the masks were made from."""
         manifest = Manifest(FORMAT_VERSION, weights.without_folders(), size, figures)
         self._archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
@@ -67,6 +67,7 @@ class SavedBaseline:
 
     def __init__(self, path: Path, card: Card, size: Size | None) -> None:
         self._path, self._classes, self._size = path, len(card.classes), size
+        self._logits_size = card.logits_size
         with self._reading():
             self._archive = ZipFile(path)
             text = self._member(_MANIFEST)
@@ -96,7 +97,7 @@ class SavedBaseline:
         mask = self.mask(case.key, case.name, size)
         if not case.with_logits or member not in self._archive.NameToInfo:
             return Prediction(mask)
-        shape = self._classes, *logits_size(self._size or size)
+        shape = self._classes, *self._logits_size(self._size or size)
         with self._reading():
             data = self._member(member, 4 * math.prod(shape) + 1)
             return Prediction(mask, np.frombuffer(data, "<f4").reshape(shape))

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pidnet_deploy.engines.base import PHASES, Laps
+from pidnet_deploy.core.files import PathLike
+from pidnet_deploy.core.progress import bar
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.load import when_idle
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.evaluation.results import Side
+from pidnet_deploy.evaluation.results import Measurements
 from pidnet_deploy.evaluation.timing import Latency, measure
-from pidnet_deploy.files import PathLike
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.progress import bar
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.runtime.base import PHASES, PhaseTimer
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 
 def time_sides(
@@ -25,7 +25,7 @@ def time_sides(
     images: Sequence[Pixels],
     seconds: float,
     progress: bool,
-) -> dict[str, Side]:
+) -> dict[str, Measurements]:
     """Measure each segmenter, given with the model that it was opened from."""
 
     def calls(segmenter: Segmenter) -> Callable[[], object]:
@@ -40,7 +40,7 @@ def time_sides(
             latency = latencies[name]
             used = {k: getattr(segmenter, k) for k in ("backend", "device", "precision", "threads")}
             again = {"model": os.fspath(model), "variant": segmenter.card.variant}
-            sides[name] = Side(
+            sides[name] = Measurements(
                 **used,
                 image_size=(images[0].shape[0], images[0].shape[1]),
                 latency_ms=latency,
@@ -57,9 +57,9 @@ def _phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[
     """Time the phases in calls of their own, because on a GPU it means waiting after each."""
     runs = []
     for image in itertools.islice(itertools.cycle(images), calls):
-        laps = Laps()
-        segmenter.predict(image, laps=laps)
-        runs.append(laps.seconds)
+        timer = PhaseTimer()
+        segmenter.predict(image, timer=timer)
+        runs.append(timer.seconds)
     return {phase: 1000 * float(np.median([run[phase] for run in runs])) for phase in PHASES}
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pidnet_deploy.accuracy.cases import Case
-from pidnet_deploy.card import Card
-from pidnet_deploy.classes import CITYSCAPES, canonical
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.classes import CITYSCAPES, canonical
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import replacing
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
 from pidnet_deploy.data.layouts import Dataset
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import replacing
-from pidnet_deploy.images import Mask
+from pidnet_deploy.evaluation.cases import Case
+from pidnet_deploy.imaging.images import Mask
 
 
 class Submission:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec.structs import replace
 
-from pidnet_deploy.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
-from pidnet_deploy.classes import ClassList, rename_classes
+from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
+from pidnet_deploy.artifacts.classes import ClassList, rename_classes
+from pidnet_deploy.core.errors import PidnetError, choose, require
+from pidnet_deploy.core.files import PathLike, output_path, write_bytes
+from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.layouts import Dataset, open_calibration
-from pidnet_deploy.errors import PidnetError, choose, require
-from pidnet_deploy.files import PathLike, output_path, write_bytes
-from pidnet_deploy.limits import check_size, checked_size
 from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:
@@ -82,8 +82,9 @@ def export_onnx(
     else:
         model = _detached(weights, classes)
     simplifier = require("onnxsim", "export")
-    from pidnet_deploy.export import convert, half, outputs
-    from pidnet_deploy.export.graph import cut_at_logits
+    from pidnet_deploy.artifacts.onnx_file import cut_at_logits
+    from pidnet_deploy.conversion import convert, half, outputs
+    from pidnet_deploy.export.check import check_against
 
     card = replace(
         model.card,
@@ -95,7 +96,7 @@ def export_onnx(
     values = (card.batch or 1) * len(card.classes) * math.prod(card.size or ())
     if output == "probabilities" and values > _MAX_ELEMENTS:
         raise PidnetError(f"the probabilities would be more than {_MAX_ELEMENTS:,} values")
-    path = output_path(path or f"pidnet_{card.variant}.onnx", "ONNX file", weights, classes)
+    path = output_path(path or f"{card.file_stem}.onnx", "ONNX file", weights, classes)
 
     graph, _ = simplifier.simplify(convert.network_graph(model, card))
     del graph.metadata_props[:]  # the simplifier's own statistics
@@ -103,7 +104,7 @@ def export_onnx(
         half.to_fp16(graph)
     outputs.add_outputs(graph, card)
     data = graph.SerializeToString()
-    error = convert.check_against(model, data, card)
+    error = check_against(model, data, card)
     if dataset:
         from pidnet_deploy.export.int8 import to_int8
 

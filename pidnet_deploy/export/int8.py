@@ -9,24 +9,24 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from pidnet_deploy.accuracy.comparison import Comparator, Comparison, Prediction
-from pidnet_deploy.accuracy.confusion import Confusion
-from pidnet_deploy.accuracy.gate import GATES, Gate
-from pidnet_deploy.accuracy.label_check import check_labels
-from pidnet_deploy.card import Calibration, Card
+from pidnet_deploy.artifacts.card import Calibration, Card
+from pidnet_deploy.artifacts.onnx_file import LOGITS
+from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.core.workers import Workers, usable_cores
 from pidnet_deploy.data.labels import LabelReader, Labels
 from pidnet_deploy.data.layouts import Dataset, Sample, spread
-from pidnet_deploy.errors import CheckError, PidnetError
-from pidnet_deploy.export.graph import LOGITS
+from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.evaluation.confusion import Confusion
+from pidnet_deploy.evaluation.gate import GATES, Gate
+from pidnet_deploy.evaluation.label_check import check_labels
+from pidnet_deploy.evaluation.session import open_session
 from pidnet_deploy.export.qdq import to_tensorrt_form
 from pidnet_deploy.export.quantiser import Quantiser
-from pidnet_deploy.export.session import open_session
-from pidnet_deploy.images import Pixels, to_pixels
-from pidnet_deploy.kernels.mask import decode_mask
-from pidnet_deploy.kernels.reference import Logits
-from pidnet_deploy.kernels.resize import resize_into
-from pidnet_deploy.kernels.workers import Workers, usable_cores
-from pidnet_deploy.progress import bar
+from pidnet_deploy.imaging.images import Pixels, to_pixels
+from pidnet_deploy.imaging.mask import decode_mask
+from pidnet_deploy.imaging.reference import Logits
+from pidnet_deploy.imaging.resize import resize_into
 
 _MOST_IMAGES = 300  # ranges stop moving long before this
 _MOST_HELD_OUT = 24
@@ -108,7 +108,8 @@ class _Feeder:
     def predict(self, model: onnx.ModelProto, images: Iterator[Pixels]) -> Iterator[Prediction]:
         """Return the logits, with the masks at the images' own sizes."""
         for image, logits in self.logits(model, images):
-            yield Prediction(decode_mask(logits, image.shape[:2], self._workers), logits)
+            mask = decode_mask(logits, image.shape[:2], self.card.align_corners, self._workers)
+            yield Prediction(mask, logits)
 
     def close(self) -> None:
         self._workers.close()
@@ -143,7 +144,8 @@ class _Check:
                 self._labels = labels
 
     def __call__(self, model: onnx.ModelProto) -> Comparison:
-        comparator = Comparator(self._feeder.card.classes, self._feeder.card.size)
+        card = self._feeder.card
+        comparator = Comparator(card.classes, card.size, card.output_stride)
         found = self._feeder.predict(model, self._images())
         for image in zip(found, self._expected, self._labels, strict=True):
             comparator.add(*image)

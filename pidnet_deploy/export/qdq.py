@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
-from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, Links, prune, rename, sort
-from pidnet_deploy.export.splits import separate_convs
+from pidnet_deploy.artifacts.onnx_file import IMAGE, prune
+from pidnet_deploy.conversion.builder import Builder
+from pidnet_deploy.conversion.graph import UseDef, rename, sort
+from pidnet_deploy.conversion.splits import separate_convs
 
 
 class Pair(NamedTuple):
@@ -30,7 +31,7 @@ class Pair(NamedTuple):
 
 def pairs(graph: GraphProto) -> list[Pair]:
     """List the quantised activations."""
-    links = Links(graph)
+    links = UseDef(graph)
     return [
         Pair(node, user)
         for node in graph.node
@@ -41,7 +42,7 @@ def pairs(graph: GraphProto) -> list[Pair]:
 
 def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
     """Leave these activations in float."""
-    links = Links(graph)
+    links = UseDef(graph)
     for pair in unwanted:
         source, output = pair.quantise.input[0], pair.output
         if _is_relu(links, pair):
@@ -52,7 +53,7 @@ def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
     prune(graph)
 
 
-def _is_relu(links: Links, pair: Pair) -> bool:
+def _is_relu(links: UseDef, pair: Pair) -> bool:
     """Say whether a pair does a ReLU's work, by starting its range at zero."""
     zero = links.constant(pair.quantise.input[2])
     already = links.maker[pair.quantise.input[0]].op_type == "Relu"
@@ -61,7 +62,7 @@ def _is_relu(links: Links, pair: Pair) -> bool:
 
 def _keep_conv_inputs(graph: GraphProto) -> None:
     """Keep only the pairs on the input of an INT8 conv, and on the skip input of its addition."""
-    links = Links(graph)
+    links = UseDef(graph)
 
     def is_int8_conv(node: NodeProto) -> bool:
         return node.op_type == "Conv" and node.input[1] in links.maker
@@ -87,7 +88,7 @@ def to_tensorrt_form(graph: GraphProto) -> None:
     _keep_conv_inputs(graph)
     builder = Builder(graph)
     _quantise_pixels_as_floats(graph, builder)
-    links = Links(graph)
+    links = UseDef(graph)
     zero = builder.constant("int8.zero", 0, np.int8)
     for pair in pairs(graph):
         name = pair.output
@@ -117,7 +118,7 @@ def to_tensorrt_form(graph: GraphProto) -> None:
 
 def _quantise_pixels_as_floats(graph: GraphProto, builder: Builder) -> None:
     """TensorRT reads uint8 only through a Cast."""
-    links = Links(graph)
+    links = UseDef(graph)
     node = links.users[IMAGE][0]
     if node.op_type == "DequantizeLinear":
         x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)

@@ -17,9 +17,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from pidnet_deploy.errors import PidnetError, require
-from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, LOGITS, Links, prune
+from pidnet_deploy.artifacts.onnx_file import IMAGE, LOGITS, prune
+from pidnet_deploy.conversion.builder import Builder
+from pidnet_deploy.conversion.graph import UseDef
+from pidnet_deploy.core.errors import PidnetError, require
 from pidnet_deploy.export.qdq import Pair, bypass, pairs
 from pidnet_deploy.export.rounding import round_weights
 
@@ -39,7 +40,7 @@ class Quantiser:
     def quantise(self, convs: Collection[str]) -> onnx.ModelProto:
         """Return a copy in which these convs, and the additions after them, are INT8."""
         model, ranges = copy.deepcopy(self._float), copy.deepcopy(self._ranges)
-        links = Links(model.graph)
+        links = UseDef(model.graph)
         for node in model.graph.node:
             if node.name in convs:
                 rounded = round_weights(links.constant(node.input[1]))
@@ -120,7 +121,7 @@ def _quiet() -> Iterator[None]:
 
 def _with_followers(graph: onnx.GraphProto, convs: Collection[str]) -> list[str]:
     """Add the residual additions, ReLUs and splits that a runtime fuses with these convs."""
-    links, names = Links(graph), []
+    links, names = UseDef(graph), []
     for node in graph.node:
         if node.name in convs:
             names.append(node.name)
@@ -138,7 +139,7 @@ def _with_followers(graph: onnx.GraphProto, convs: Collection[str]) -> list[str]
 
 def _harmful_pairs(graph: onnx.GraphProto) -> list[Pair]:
     """Rounding the logits only moves the mask's edges. OpenVINO pads a pool of bytes wrongly."""
-    users = Links(graph).users
+    users = UseDef(graph).users
     return [
         pair
         for pair in pairs(graph)
@@ -153,7 +154,7 @@ def _share_one_mean(graph: onnx.GraphProto) -> str:
     The pixels then are the quantised input as they stand, with `_ZERO` as their zero point. Only
     the padding differs: it is that grey, in place of the mean colour.
     """
-    links = Links(graph)
+    links = UseDef(graph)
     conv = next(node for node in graph.node if node.op_type == "Conv")
     centre, builder = next(node for node in graph.node if node.op_type == "Sub"), Builder(graph)
     mean, weight, bias = map(links.constant, (centre.input[1], *conv.input[1:]))

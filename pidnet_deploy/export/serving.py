@@ -10,15 +10,14 @@ from tempfile import TemporaryDirectory
 import onnx
 from google.protobuf.message import DecodeError
 
-from pidnet_deploy.card import Card
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.export import Exported
-from pidnet_deploy.export.builder import Builder
-from pidnet_deploy.export.graph import IMAGE, PLANES, Links, cut_at_logits, parse_model, sort
-from pidnet_deploy.export.outputs import add_outputs
-from pidnet_deploy.export.splits import separate_convs
-from pidnet_deploy.export.triton_config import DEFAULT_CONFIG, PLAN, TENSORRT_CONFIG, config_text
-from pidnet_deploy.files import (
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.onnx_file import IMAGE, PLANES, cut_at_logits, parse_model
+from pidnet_deploy.conversion.builder import Builder
+from pidnet_deploy.conversion.graph import UseDef, sort
+from pidnet_deploy.conversion.outputs import add_outputs
+from pidnet_deploy.conversion.splits import separate_convs
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import (
     PathLike,
     output_folder,
     output_path,
@@ -26,7 +25,9 @@ from pidnet_deploy.files import (
     sha256,
     write_bytes,
 )
-from pidnet_deploy.limits import check_size
+from pidnet_deploy.core.limits import check_size
+from pidnet_deploy.export import Exported
+from pidnet_deploy.export.triton_config import DEFAULT_CONFIG, PLAN, TENSORRT_CONFIG, config_text
 
 # `export_onnx`, with its weights and options given, and its path and these keywords still open.
 Export = Callable[..., Exported]
@@ -39,7 +40,7 @@ def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
     root = output_folder(folder)
     check_size(1, 1, "", most)
     model, done = _graph(export)
-    name = f"pidnet_{done.card.variant}"
+    name = done.card.file_stem
     path = root / name / "1" / "model.onnx"
     texts = {
         root / name / DEFAULT_CONFIG: config_text(name, "onnxruntime", done.card, most),
@@ -64,7 +65,7 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
     graph, card = model.graph, done.card
     assert card.size is not None
     separate_convs(graph)  # nvinfer builds this file as it is
-    [cast] = Links(graph).users[IMAGE]
+    [cast] = UseDef(graph).users[IMAGE]
     cast.input[0] = Builder(graph).op("Transpose", "input.pixels", PLANES, perm=[0, 2, 3, 1])
     sort(graph)
     graph.input[0].CopyFrom(
@@ -73,7 +74,7 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
     del graph.output[1:]  # the parser reads whichever output comes first
     onnx.checker.check_model(model)
 
-    path = root / f"pidnet_{card.variant}.onnx"
+    path = root / f"{card.file_stem}.onnx"
     settings = {
         "gie-unique-id": 1,
         "onnx-file": path.name,

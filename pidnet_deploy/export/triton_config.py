@@ -10,9 +10,9 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.text_encoding import CEscape, CUnescape
 
-from pidnet_deploy.card import Card, Output, Size
-from pidnet_deploy.export.graph import IMAGE, interface
-from pidnet_deploy.files import read_text
+from pidnet_deploy.artifacts.card import Card, Output, Size
+from pidnet_deploy.artifacts.onnx_file import IMAGE, interface
+from pidnet_deploy.core.files import read_text
 
 DEFAULT_CONFIG, TENSORRT_CONFIG = "config.pbtxt", "configs/tensorrt.pbtxt"  # in a model's folder
 PLAN = "model.plan"  # in the folder of one of its versions

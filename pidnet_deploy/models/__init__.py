@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pidnet_deploy.card import Card
-from pidnet_deploy.classes import ClassList, read_classes
-from pidnet_deploy.errors import PidnetError, require
-from pidnet_deploy.files import PathLike, output_path, write_bytes
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.classes import ClassList, read_classes
+from pidnet_deploy.core.errors import PidnetError, require
+from pidnet_deploy.core.files import PathLike, output_path, write_bytes
 from pidnet_deploy.models.named import Source, locate, remember
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from pidnet_deploy.card import METADATA_KEY, Card, Colour, Weights, stored_card
-from pidnet_deploy.classes import (
+from pidnet_deploy.artifacts.card import METADATA_KEY, Card, Colour, Weights, stored_card
+from pidnet_deploy.artifacts.classes import (
     CITYSCAPES,
     Classes,
     ClassList,
@@ -20,15 +20,15 @@ from pidnet_deploy.classes import (
     rename_classes,
     with_colours,
 )
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import sha256
-from pidnet_deploy.limits import check_class_count
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import sha256
+from pidnet_deploy.core.limits import check_class_count
+from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.containers import pack, unpack
 from pidnet_deploy.models.keys import translate
 from pidnet_deploy.models.named import IN_MEMORY, Source, find_original
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.models.variants import VARIANTS, Variant, find_variant
-from pidnet_deploy.scene import street_scene
 
 _FIRST, _LAST = "stem.0.conv.weight", "head.scores.conv.weight"
 CLASS_SCORES = ("head.scores.conv.", "detail_head.scores.conv.")  # a row for each class

@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pidnet_deploy.errors import PidnetError, summary
-from pidnet_deploy.limits import MAX_MODEL_BYTES
+from pidnet_deploy.core.errors import PidnetError, summary
+from pidnet_deploy.core.limits import MAX_MODEL_BYTES
 
 # What training checkpoints pickle beside their tensors. None of it is ever imported or called.
 _BOOKKEEPING = (

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pidnet_deploy import cache, locations
-from pidnet_deploy.card import PACKAGED, RANDOM, Card, Weights
-from pidnet_deploy.errors import PidnetError, summary
-from pidnet_deploy.files import PathLike, as_path, printable, read_bytes, replacing, sha256
-from pidnet_deploy.limits import MAX_MODEL_BYTES
+from pidnet_deploy.artifacts.card import PACKAGED, RANDOM, Card, Weights
+from pidnet_deploy.core import cache, locations
+from pidnet_deploy.core.errors import PidnetError, summary
+from pidnet_deploy.core.files import PathLike, as_path, printable, read_bytes, replacing, sha256
+from pidnet_deploy.core.limits import MAX_MODEL_BYTES
+from pidnet_deploy.core.progress import bar
 from pidnet_deploy.models.variants import find_variant
-from pidnet_deploy.progress import bar
 
 _OPENMMLAB = "https://download.openmmlab.com/mmsegmentation/v0.5"
 

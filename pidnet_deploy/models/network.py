@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pidnet_deploy.card import MEAN, STD, Card
+from pidnet_deploy.artifacts.card import MEAN, STD, Card
 from pidnet_deploy.models.junctions import Addition, Bag, LightBag, NoLateral, Pag, Sum
 from pidnet_deploy.models.layers import BasicBlock, Bottleneck, ConvBn, Head, stage
 from pidnet_deploy.models.pyramid import Dappm, Pappm

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
-from pidnet_deploy.card import Switches
-from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.artifacts.card import Switches
+from pidnet_deploy.core.errors import PidnetError
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from pidnet_deploy.errors import CheckError, PidnetError
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.kernels.workers import usable_cores
+from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.core.workers import usable_cores
+from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.outputs import Outputs, Target
-from pidnet_deploy.prediction.overlap import Behind, Feed, ahead
+from pidnet_deploy.prediction.overlap import BoundedExecutor, Feed, ahead
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.prediction.video import Frame, Unreadable, VideoReader, VideoWriter
-from pidnet_deploy.progress import bar
-from pidnet_deploy.result import Result
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.result import Result
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 _MOST_THREADS = 8  # for reading, and again for writing
 
@@ -86,7 +86,7 @@ class Job:
                     while under_way:
                         self._fail(PidnetError(f"{under_way.popleft().source}: {error}"))
 
-        with meter, closing(reads), closing(Behind(self._threads)) as writers:
+        with meter, closing(reads), closing(BoundedExecutor(self._threads)) as writers:
             for result in results():
                 self._begin(target := under_way.popleft())
                 if self._masks:
@@ -102,7 +102,9 @@ class Job:
             video = stack.enter_context(
                 closing(VideoWriter(target.overlay, reader.rate, self._threads, target.comment))
             )
-            encoder, writers = (stack.enter_context(closing(Behind(n))) for n in (1, self._threads))
+            encoder, writers = (
+                stack.enter_context(closing(BoundedExecutor(n))) for n in (1, self._threads)
+            )
             feed = stack.enter_context(closing(Feed(reader.frames(), source.live)))
             name = source.relative.name[:32]
             meter = stack.enter_context(bar(name, self._progress, total=reader.count, unit="frame"))

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin
 
-from pidnet_deploy.card import Card
-from pidnet_deploy.files import sha256, write_bytes
-from pidnet_deploy.images import Pixels, encoded, palette_image, to_pixels
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.core.files import sha256, write_bytes
+from pidnet_deploy.imaging.images import Pixels, encoded, palette_image, to_pixels
 from pidnet_deploy.prediction.sources import Source
-from pidnet_deploy.result import Result
-from pidnet_deploy.segmenter import Segmenter
+from pidnet_deploy.runtime.result import Result
+from pidnet_deploy.runtime.segmenter import Segmenter
 
 # Every file that we write is marked inside, with a hash of its input's path and contents and of the
 # model. The name of its legend follows.

@@ -79,7 +79,7 @@ class Feed(Generic[Item]):
                 self._change.notify()
 
 
-class Behind:
+class BoundedExecutor:
     """Runs jobs on threads, and makes the caller wait once too many are under way.
 
     A job's error is raised by a later call. With one thread, jobs run in order.

@@ -9,11 +9,11 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Literal
 
-from pidnet_deploy.addresses import STREAM, looks_like_an_address, public_part
+from pidnet_deploy.core.addresses import STREAM, looks_like_an_address, public_part
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import kind_of
 from pidnet_deploy.data.layouts import files_in
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import kind_of
-from pidnet_deploy.images import SUFFIXES, opened
+from pidnet_deploy.imaging.images import SUFFIXES, opened
 
 VIDEO_SUFFIXES = {
     f".{suffix}"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pidnet_deploy.errors import PidnetError, require
-from pidnet_deploy.files import replacing
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.limits import MAX_PIXELS, check_size
+from pidnet_deploy.core.errors import PidnetError, require
+from pidnet_deploy.core.files import replacing
+from pidnet_deploy.core.limits import MAX_PIXELS, check_size
+from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.sources import Source
 
 _TIMEOUT_SECONDS = 10

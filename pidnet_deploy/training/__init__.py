@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pidnet_deploy.classes import read_classes
-from pidnet_deploy.errors import require
-from pidnet_deploy.files import PathLike
+from pidnet_deploy.artifacts.classes import read_classes
+from pidnet_deploy.core.errors import require
+from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.training.recipe import Recipe, resolve_recipe
 
 

@@ -9,11 +9,11 @@ from msgspec import UNSET
 from numpy.typing import NDArray
 from PIL import Image
 
-from pidnet_deploy.card import Size
+from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.data.labels import VOID, Labels
-from pidnet_deploy.images import Pixels
-from pidnet_deploy.kernels.edges import edge_labels
-from pidnet_deploy.kernels.reference import taps
+from pidnet_deploy.imaging.edges import edge_labels
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.imaging.reference import taps
 from pidnet_deploy.training.recipe import Recipe
 
 _GREY = 114

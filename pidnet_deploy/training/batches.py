@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.kernels.workers import usable_cores
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.workers import usable_cores
+from pidnet_deploy.training.distributed import Distributed
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.tasks import Task
-from pidnet_deploy.training.team import Team
 
 _MOST_LOADERS = 12
 
@@ -19,7 +19,7 @@ _MOST_LOADERS = 12
 class Batches:
     """One process's share of every batch. Batches are always full, as BN needs."""
 
-    def __init__(self, task: Task, recipe: Recipe, team: Team) -> None:
+    def __init__(self, task: Task, recipe: Recipe, team: Distributed) -> None:
         if recipe.batch_size % team.size or recipe.batch_size < 2 * team.size:
             raise PidnetError(
                 f"a batch of {recipe.batch_size} does not give each of {team.size} processes the"

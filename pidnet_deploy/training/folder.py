@@ -10,9 +10,9 @@ from msgspec import Struct
 from PIL import Image
 from torch import Tensor
 
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import read_bytes, write_bytes
-from pidnet_deploy.images import Pixels, encoded
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import read_bytes, write_bytes
+from pidnet_deploy.imaging.images import Pixels, encoded
 from pidnet_deploy.models.containers import pack, unpack
 from pidnet_deploy.training.curves import Epoch, curves
 from pidnet_deploy.training.recipe import Recipe

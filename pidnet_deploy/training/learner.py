@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pidnet_deploy.engines.torch_settings import cudnn_benchmark
-from pidnet_deploy.errors import CheckError
+from pidnet_deploy.core.errors import CheckError
+from pidnet_deploy.runtime.torch_settings import cudnn_benchmark
+from pidnet_deploy.training.distributed import Distributed, has_bf16
 from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.tasks import Task
-from pidnet_deploy.training.team import Team, has_bf16
 
 _POLY_POWER = 0.9
 _BN_MOMENTUM = 0.1
@@ -75,7 +75,7 @@ class _Training(nn.Module):
 class Learner:
     """Trains channels last, and in BF16 where the device has it."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, team: Team) -> None:
+    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, team: Distributed) -> None:
         self._task, self._recipe, self._team = task, recipe, team
         self._model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average: nn.Module = copy.deepcopy(self._model).eval().requires_grad_(False)

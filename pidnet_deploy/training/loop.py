@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from msgspec.structs import asdict, replace
 
-from pidnet_deploy.engines.driver import OUT_OF_MEMORY
-from pidnet_deploy.errors import CheckError, PidnetError
-from pidnet_deploy.files import PathLike, write_bytes
-from pidnet_deploy.images import Pixels
+from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.files import PathLike, write_bytes
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.models.containers import pack
 from pidnet_deploy.models.named import NAMES, locate
 from pidnet_deploy.models.variants import find_variant
-from pidnet_deploy.progress import bar
+from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY
 from pidnet_deploy.training.batches import Batches
 from pidnet_deploy.training.curves import Epoch
+from pidnet_deploy.training.distributed import Distributed, join
 from pidnet_deploy.training.folder import Folder, Progress
 from pidnet_deploy.training.learner import Learner, last_step
 from pidnet_deploy.training.recipe import Recipe, earlier_form
 from pidnet_deploy.training.start import Start
 from pidnet_deploy.training.tasks import Classification, Segmentation, Task
-from pidnet_deploy.training.team import Team, join
 
 _log = logging.getLogger(__name__)
 _VALIDATIONS = 25
@@ -140,7 +140,7 @@ class _Run:
         task: Task,
         batches: Batches,
         learner: Learner,
-        team: Team,
+        team: Distributed,
         folder: Folder,
         state: Progress,
     ) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pidnet_deploy.kernels.reference import taps
+from pidnet_deploy.imaging.reference import taps
 from pidnet_deploy.models.network import Heads
 from pidnet_deploy.training.recipe import Losses
 

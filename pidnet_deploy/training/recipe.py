@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from pidnet_deploy.card import RANDOM, Byte, Switches
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import PathLike, printable, read_text
-from pidnet_deploy.limits import MAX_SIDE, check_size
+from pidnet_deploy.artifacts.card import RANDOM, Byte, Switches
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, printable, read_text
+from pidnet_deploy.core.limits import MAX_SIDE, check_size
 
 PACKAGED = Path(__file__).with_name("recipes")
 NAMES = tuple(sorted(file.stem for file in PACKAGED.glob("*.toml")))
@@ -18,7 +18,7 @@ NAMES = tuple(sorted(file.stem for file in PACKAGED.glob("*.toml")))
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Scale = Annotated[float, Meta(ge=0.05, le=8)]
-Side = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
+Measurements = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
 
 
 class Losses(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +57,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     epochs: Annotated[int, Meta(ge=1, le=10**6)] = 100
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 8  # BN needs two images after global pooling
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
-    crop: tuple[Side, Side] | None = None
+    crop: tuple[Measurements, Measurements] | None = None
     scales: tuple[Scale, Scale] = (0.5, 2.0)
     padding: Byte | UnsetType = UNSET  # the grey level where the scaled image falls short
     flip: bool = True

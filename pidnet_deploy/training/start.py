@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from pidnet_deploy.classes import are_numbers, canonical
+from pidnet_deploy.artifacts.classes import are_numbers, canonical
 from pidnet_deploy.models import checkpoints
 from pidnet_deploy.models.named import Source
 from pidnet_deploy.models.variants import Variant

@@ -12,22 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pidnet_deploy.accuracy.confusion import Confusion
-from pidnet_deploy.card import METADATA_KEY, Card, Size, Weights, format_size
-from pidnet_deploy.classes import read_classes
+from pidnet_deploy.artifacts.card import METADATA_KEY, Card, Size, Weights, format_size
+from pidnet_deploy.artifacts.classes import read_classes
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import sha256
+from pidnet_deploy.core.workers import Workers, usable_cores
 from pidnet_deploy.data.labels import LabelReader, discover_classes
 from pidnet_deploy.data.layouts import class_folders
 from pidnet_deploy.data.survey import check_apart, survey, training_splits
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.files import sha256
-from pidnet_deploy.images import Pixels, to_pixels
-from pidnet_deploy.kernels.mask import decode_mask
-from pidnet_deploy.kernels.workers import Workers, usable_cores
+from pidnet_deploy.evaluation.confusion import Confusion
+from pidnet_deploy.imaging.images import Pixels, to_pixels
+from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.models.classifier import Classifier
 from pidnet_deploy.models.layers import Head
 from pidnet_deploy.models.network import PIDNet, normalise
 from pidnet_deploy.models.variants import Variant
-from pidnet_deploy.result import Result
+from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.training.augment import Example, augment, centre_crop, classifier_crop
 from pidnet_deploy.training.losses import losses, unexplained
 from pidnet_deploy.training.recipe import Recipe
@@ -173,7 +173,9 @@ class Segmentation(Task):
             pixels = torch.tensor(image, device=device)[None]
             logits = model(normalise(pixels, self.card, channels_last=True))[0].cpu().numpy()
             logits = np.nan_to_num(logits)  # a young average can overflow; it only scores badly
-            mask = decode_mask(logits, (image.shape[0], image.shape[1]), workers)
+            mask = decode_mask(
+                logits, (image.shape[0], image.shape[1]), self.card.align_corners, workers
+            )
             confusion.add(labels, mask)
             if index in shown:
                 truth = Result(labels.clip(0).astype(np.uint8), image, self.card).overlay()

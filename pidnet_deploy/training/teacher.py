@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pidnet_deploy import cache
-from pidnet_deploy.errors import PidnetError, require, summary
-from pidnet_deploy.files import replacing, sha256
-from pidnet_deploy.images import to_pixels
+from pidnet_deploy.core import cache
+from pidnet_deploy.core.errors import PidnetError, require, summary
+from pidnet_deploy.core.files import replacing, sha256
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.models.network import normalise
-from pidnet_deploy.progress import bar
-from pidnet_deploy.training.team import has_bf16
+from pidnet_deploy.training.distributed import has_bf16
 
 CHANNELS = 64  # the principal components that are kept
 _PATCHES = 1728  # in an image; attention's cost grows with the square of this

@@ -14,10 +14,10 @@ import onnx
 import onnxruntime
 import tensorrt_rtx as trt
 
-from pidnet_deploy.engines import builder
-from pidnet_deploy.engines.driver import Memory, api, call, open_gpu
-from pidnet_deploy.engines.trt import library
-from pidnet_deploy.errors import PidnetError
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.export import plan_builder as builder
+from pidnet_deploy.runtime.gpu.driver import Memory, api, call, open_gpu
+from pidnet_deploy.runtime.gpu.trt import library
 
 MAGIC = b"vtrt"
 _REAL_RUNTIME = trt.Runtime

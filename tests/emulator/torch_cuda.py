@@ -17,12 +17,12 @@ import onnx
 import onnxruntime
 import torch
 
-from pidnet_deploy.engines import driver
-from pidnet_deploy.engines.cuda import engine
-from pidnet_deploy.engines.cuda.network import Network
-from pidnet_deploy.engines.cuda.steps import Step
-from pidnet_deploy.errors import PidnetError
-from pidnet_deploy.export.graph import IR_VERSION, OPSET
+from pidnet_deploy.artifacts.onnx_file import IR_VERSION, OPSET
+from pidnet_deploy.compiler.cuda.network import Network
+from pidnet_deploy.compiler.cuda.steps import Step
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.runtime.backends import cuda as engine
+from pidnet_deploy.runtime.gpu import driver
 from tests.emulator.standin import HOST_FUNCTION, launch_on_host
 
 _thread = threading.local()

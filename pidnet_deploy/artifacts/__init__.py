@@ -1,0 +1,1 @@
+"""The files that describe a model: its card, its classes, and the ONNX and plan formats."""

@@ -1,0 +1,203 @@
+"""The card by which every checkpoint, ONNX file and plan describes itself."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.limits import check_class_count, check_size
+
+FORMAT_VERSION = 2
+METADATA_KEY = "pidnet_card"
+RANDOM, PACKAGED = "random", "camvid"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DEFAULT_SIZE = (1024, 2048)
+
+Byte = Annotated[int, Meta(ge=0, le=255)]
+Positive = Annotated[float, Meta(gt=0)]
+Colour = tuple[Byte, Byte, Byte]
+Size = tuple[int, int]  # height, width
+Shape = tuple[int, int, int]  # batch, height, width
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+TensorRt = Literal["tensorrt", "tensorrt_rtx"]
+Output = Literal["mask", "logits", "probabilities"]
+
+
+class Weights(Struct, frozen=True):
+    """Where an artefact's weights came from."""
+
+    name: str  # a file name, or a weights name such as "cityscapes"
+    sha256: str
+    # None for named weights, and otherwise the file's name again. Cards from before release 0.3
+    # have the whole path, with the home folder written as ~.
+    path: str | None = None
+
+    def without_folders(self) -> "Weights":
+        """Return the form that is written to files, which users may pass on."""
+        return replace(self, path=self.path and self.name)
+
+    @property
+    def random(self) -> bool:
+        """Say whether these are the untrained weights that serve for timing."""
+        return self.name == RANDOM and self.path is None
+
+    @property
+    def packaged(self) -> bool:
+        """Say whether these are the demonstration weights that come with the package."""
+        return self.name == PACKAGED and self.path is None
+
+    def describe(self) -> str:
+        """Name the weights, with a warning on those that are not fit for use."""
+        if self.packaged:
+            return f"demonstration weights ({PACKAGED})"
+        return "RANDOM weights (for timing only)" if self.random else self.name
+
+
+class Switches(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Changes to a variant, as in tables 2 and 3 of the paper. None keeps the variant's own."""
+
+    lateral: Literal["none", "add", "pag"] | None = None
+    fusion: Literal["add", "light-bag", "bag"] | None = None
+    pyramid: Literal["pappm", "dappm"] | None = None
+    widest_pool: bool | None = None  # the pyramid's 17/8 path
+
+
+class Calibration(Struct, frozen=True):
+    """How an INT8 graph was made, and how it did on the images that were held out."""
+
+    images: int
+    held_out: int  # with none, the one image's mirror image stands in
+    agreement: float
+    miou_drop: float | None  # None without labels
+    float_layers: tuple[str, ...]
+
+    def describe(self) -> str:
+        """Return a few lines for people."""
+        others = f"{self.held_out} held out" if self.held_out else "its mirror image"
+        drop = "" if self.miou_drop is None else f", and mIoU changes by {-self.miou_drop:+.2f}"
+        kept = f"\nNot quantised: {', '.join(self.float_layers)}." if self.float_layers else ""
+        return (
+            f"Calibrated on {self.images} image{'s' * (self.images != 1)}. On {others},"
+            f" {self.agreement:.2%} of pixels agree with FP32{drop}.{kept}"
+        )
+
+
+class Plan(Struct, frozen=True):
+    """What a TensorRT plan was built from, and for."""
+
+    sha256: str
+    module: TensorRt
+    version: str
+    target: str
+    onnx: str  # the source file's name
+    minimum: Shape
+    usual: Shape
+    maximum: Shape
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """All that is needed to run an artefact and to read its output."""
+
+    format_version: int = FORMAT_VERSION
+    architecture: str = "pidnet"
+    variant: str
+    output_stride: int = 8  # the logits have the input's size divided by this, rounded up
+    align_corners: bool = True  # in the bilinear upsampling from the logits to the mask
+    classes: tuple[str, ...]
+    palette: tuple[Colour, ...]
+    classes_assumed: bool | None = None  # the weights named none; None where that was not recorded
+    mean: tuple[float, float, float] = MEAN
+    std: tuple[Positive, Positive, Positive] = STD
+    size: Size | None = None  # None is dynamic; in a checkpoint, the size it was trained for
+    batch: int | None = None
+    precision: Precision = "fp32"
+    output: Output = "logits"  # what the graph computes beside the logits
+    weights: Weights
+    network: Switches = Switches()
+    recipe: dict[str, Any] | None = None  # of the run that trained it
+    calibration: Calibration | None = None
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        check_class_count(len(self.classes), "the model")
+        if len(self.palette) != len(self.classes):
+            raise PidnetError(f"{len(self.classes)} classes have {len(self.palette)} colours")
+        check_size(
+            *(self.size or (1, 1)), "the model's size", 1 if self.batch is None else self.batch
+        )
+
+    def logits_size(self, size: Size) -> Size:
+        """Return the size of the network's output for an input size."""
+        return -(-size[0] // self.output_stride), -(-size[1] // self.output_stride)
+
+    @property
+    def title(self) -> str:
+        """Name the network for people."""
+        return f"PIDNet-{self.variant.upper()}"
+
+    @property
+    def file_stem(self) -> str:
+        """Name the network in a file's name."""
+        return f"pidnet_{self.variant}"
+
+    def to_json(self) -> str:
+        """Return the text that is stored."""
+        return msgspec.json.encode(self.without_folders()).decode()
+
+    def without_folders(self) -> "Card":
+        """Return the card with its files known only by their names and hashes."""
+        plan = self.plan and replace(self.plan, onnx=PurePath(self.plan.onnx).name)
+        return replace(self, weights=self.weights.without_folders(), plan=plan)
+
+    def notice(self) -> str | None:
+        """Return what a user must know before shipping these weights."""
+        if self.weights.packaged:
+            return (
+                "These are demonstration weights, trained on CamVid, which is non-commercial data"
+                " (CC BY-NC 4.0).\nPass --weights cityscapes to download the authors' Cityscapes"
+                " weights, or train your own with pidnet-train."
+            )
+        if self.recipe and str(self.recipe.get("weights")).lower() == PACKAGED:
+            return "These weights started from the packaged ones, whose data is non-commercial."
+        return None
+
+    def describe(self) -> str:
+        """Return one line for people."""
+        size = format_size(self.size) if self.size else "any size"
+        batch = {1: "", None: ", any batch"}.get(self.batch, f", batch {self.batch}")
+        return (
+            f"{self.title}, {len(self.classes)} classes, {size}{batch},"
+            f" {self.precision.upper()}, {self.weights.describe()}"
+        )
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def parse_card(text: str, source: object) -> Card:
+    """Read a stored card. `source` names its file in errors."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if 1 <= version <= FORMAT_VERSION:
+            return replace(msgspec.json.decode(text, type=Card), format_version=FORMAT_VERSION)
+    except (msgspec.DecodeError, RecursionError, PidnetError) as error:
+        raise PidnetError(f"the card of {source} is damaged: {error}") from error
+    raise PidnetError(
+        f"the card of {source} has format version {version}, and this release reads version"
+        f" {FORMAT_VERSION}; upgrade pidnet-deploy"
+    )
+
+
+def stored_card(metadata: Mapping[str, str], source: object) -> Card | None:
+    """Return the card in ONNX or safetensors metadata, if there is one."""
+    return parse_card(metadata[METADATA_KEY], source) if METADATA_KEY in metadata else None
+
+
+def format_size(size: tuple[int, ...]) -> str:
+    """Write a size as the commands take it."""
+    return "x".join(map(str, size))

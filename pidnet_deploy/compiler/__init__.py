@@ -1,0 +1,1 @@
+"""An ONNX graph to our own CPU and CUDA kernels."""

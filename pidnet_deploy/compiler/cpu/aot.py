@@ -1,0 +1,137 @@
+"""A CPU engine: the `native` backend's program for one size, in a file that C++ can run.
+
+The file is MAGIC, the SHA-256 of the rest in hexadecimal, one line of JSON, a shared object, and
+the constants that open the program's memory. engines/src/native.cpp reads it.
+"""
+
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from pidnet_deploy.artifacts.card import Card, Size
+from pidnet_deploy.compiler.cpu.compiler import SCHEDULER, Assembler, Function
+from pidnet_deploy.compiler.cpu.model import CpuModel
+from pidnet_deploy.compiler.cpu.schedule import COUNTER_BYTES
+from pidnet_deploy.compiler.cpu.target import LINE, Target, host
+from pidnet_deploy.compiler.cpu.workspace import Workspace
+from pidnet_deploy.compiler.values import View
+from pidnet_deploy.core.errors import PidnetError, summary
+from pidnet_deploy.core.files import sha256
+
+MAGIC, FORMAT_VERSION = b"PIDNETCP", 1
+_MOST_THREADS = 64  # more threads share the tasks of this many
+# What an engine may use, by LLVM's names and by those of /proc/cpuinfo.
+_FLAGS = {
+    **{n: n for n in "avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl".split()},
+    "avx512vnni": "avx512_vnni",
+    "avxvnni": "avx_vnni",
+}
+_IMPLIED = (
+    "64bit cmov cx8 cx16 fxsr mmx popcnt sse sse2 sse3 ssse3 sse4.1 sse4.2 crc32 avx bmi evex512"
+)
+
+
+def compile_ahead(model: onnx.ModelProto, card: Card, size: Size) -> bytes:
+    """Return an engine for this kind of processor."""
+    target = _narrowed(host(), card.precision == "int8")
+    compiled = CpuModel(model.graph, card, target)
+    program, logits = compiled.program, compiled.logits
+    assembler = Assembler(target, shared=True)
+    functions = [Function.of(step.kernel, len(step.operands)) for step in program.steps]
+    code = _link({assembler.name(f): assembler.object_file(f) for f in (SCHEDULER, *functions)})
+
+    # The layout is read off a real workspace, so the two languages cannot come to differ.
+    workspace, memory = Workspace(compiled, size, 1), _Memory()
+    operands = [operand for step in program.steps for operand in step.operands]
+    constants = b"".join(memory.add(x) for x in operands if not isinstance(x, View))
+    fills = []
+    for tensor, pixels in workspace.maps.items():
+        start = memory.size
+        if memory.add(pixels) and tensor.fill:
+            fills.append((start, memory.size - start, tensor.fill))
+
+    def words(operand: View | NDArray[Any]) -> tuple[int | None, ...]:
+        address, *rest = workspace.words(operand)
+        array = workspace.maps.get(operand.tensor) if isinstance(operand, View) else operand
+        return None if array is None else address + memory.shift(array), *rest
+
+    steps = [
+        {
+            "function": assembler.name(function),
+            "tasks": [[*workspace.tasks(step, n + 1)] for n in range(_MOST_THREADS)],
+            "operands": [*map(words, step.operands)],
+        }
+        for step, function in zip(program.steps, functions, strict=True)
+    ]
+    header = {
+        "format_version": FORMAT_VERSION,
+        "card": card,
+        "needs": [flag for name, flag in _FLAGS.items() if target.has(name)],
+        "code": len(code),
+        "memory": memory.size,
+        "fills": fills,
+        "scheduler": assembler.name(SCHEDULER),
+        "counter": COUNTER_BYTES,
+        "steps": steps,
+        "logits": (words(logits)[0], *workspace.read(logits).strides[:2]),
+    }
+    rest = b"".join([msgspec.json.encode(header), b"\n", code, constants])
+    return MAGIC + sha256(rest).encode() + rest
+
+
+class _Memory:
+    """Lays the allocations of `aligned` end to end."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._shifts: dict[int, int] = {}
+
+    def add(self, array: NDArray[Any]) -> memoryview:
+        """Place an array's allocation, and return its bytes, or none if it has a place already."""
+        raw = array.base
+        assert isinstance(raw, np.ndarray)
+        if id(raw) in self._shifts:
+            return memoryview(b"")
+        start = -raw.ctypes.data % LINE
+        block = raw[start : start + (len(raw) - 1) // LINE * LINE]
+        if len(block) % LINE:
+            block = np.pad(block, (0, -len(block) % LINE))
+        self._shifts[id(raw)] = self.size - raw.ctypes.data - start
+        self.size += len(block)
+        return block.data
+
+    def shift(self, array: NDArray[Any]) -> int:
+        """Return what turns an address in the array into an offset."""
+        return self._shifts[id(array.base)]
+
+
+def _narrowed(target: Target, int8: bool) -> Target:
+    """Keep the processor's tuning, and leave out the instruction sets that gain nothing."""
+    vnni = "avx512vnni" if target.lanes == 16 else "avxvnni"
+    kept = {name for name in _FLAGS if "vnni" not in name or (int8 and name == vnni)}
+    kept.update(_IMPLIED.split())
+    features = (f if f[1:] in kept else f"-{f[1:]}" for f in target.features.split(",") if f)
+    return Target(target.name, ",".join(features))
+
+
+def _link(objects: dict[str, bytes]) -> bytes:
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        files = [f"{symbol}.o" for symbol in objects]
+        try:
+            for file, data in zip(files, objects.values(), strict=True):
+                (folder / file).write_bytes(data)
+            line = ["cc", "-shared", "-Wl,-z,noexecstack", "-o", "engine.so", *files, "-lm"]
+            subprocess.run(line, cwd=folder, check=True, capture_output=True, text=True)
+        except OSError as error:
+            raise PidnetError(f"a CPU engine is linked by the C compiler, cc: {error}") from error
+        except subprocess.CalledProcessError as error:
+            reason = summary(RuntimeError(error.stderr))
+            raise PidnetError(f"cc cannot link the engine: {reason}") from error
+        return (folder / "engine.so").read_bytes()

@@ -1,0 +1,96 @@
+"""The matrix product inside every conv, with its sums held in registers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pidnet_deploy.compiler.cpu.code import FLOAT, INT32, Code, Value, Variable
+from pidnet_deploy.compiler.cpu.frame import ceil_div
+from pidnet_deploy.compiler.cpu.target import LINE, Target
+
+_MOST_ROWS = 12
+
+
+class Tile(NamedTuple):
+    """The outputs that are summed at once: `rows` pixels by `vectors` vectors of channels."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def fitting(cls, channels: int, target: Target) -> "Tile":
+        """Return the squarest tile that divides the channels."""
+        choices = (4, 3, 2, 7, 1) if target.accumulators == 24 else (2, 1)
+        vectors = next(n for n in choices if channels // target.lanes % n == 0)
+        return cls(min(target.accumulators // vectors, _MOST_ROWS), vectors, target.lanes)
+
+    @property
+    def channels(self) -> int:
+        """Return the width of one block of channels."""
+        return self.vectors * self.lanes
+
+    def pack(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Order (outputs, runs, run length) weights as `Product` reads them.
+
+        A lane holds four bytes: one float, or four neighbouring int8 weights.
+        """
+        lane = 4 // weights.itemsize
+        weights = np.pad(weights, ((0, 0), (0, 0), (0, -weights.shape[2] % lane)))
+        return weights.reshape(len(weights) // self.channels, self.channels, -1, lane).swapaxes(
+            1, 2
+        )
+
+
+class Product:
+    """Sums of inputs times weights: floats, or unsigned bytes by signed ones."""
+
+    def __init__(self, code: Code, tile: Tile, integer: bool) -> None:
+        self._code, self._tile, self._integer = code, tile, integer
+        self._lane = INT32 if integer else FLOAT
+        zero = code.constant(code.vector(self._lane))
+        self._sums = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def add(
+        self,
+        inputs: Value,
+        pitch: int,
+        weights: Value,
+        lanes: int,
+        ahead: Sequence[tuple[Value, int]] = (),
+    ) -> None:
+        """Add a run of `lanes` four-byte inputs for each row. Rows are `pitch` bytes apart.
+
+        `ahead` lists memory, by address and length, to prefetch a little at a time meanwhile.
+        """
+        code, size = self._code, 4 * self._tile.lanes
+        unrolled = lanes if lanes <= 9 else next(n for n in (4, 3, 2, 1) if lanes % n == 0)
+        for index in code.loop(0, lanes // unrolled):
+            run = inputs + index * (4 * unrolled)
+            block = weights + index * (unrolled * self._tile.vectors * size)
+            for address, length in ahead:
+                lines = ceil_div(length, LINE * (lanes // unrolled))
+                for line in range(lines):
+                    code.prefetch(address + (index * lines + line) * LINE)
+            for k in range(unrolled):
+                columns = [
+                    (block + (k * self._tile.vectors + n) * size).load(code.vector(self._lane))
+                    for n in range(self._tile.vectors)
+                ]
+                for row, sums in enumerate(self._sums):
+                    value = (run + (row * pitch + 4 * k)).load(self._lane).splat()
+                    for total, column in zip(sums, columns, strict=True):
+                        total.set(self._multiply_add(total.get(), value, column))
+
+    def result(self, row: int, vector: int) -> Value:
+        """Return finished sums, as floats."""
+        total = self._sums[row][vector].get()
+        return total.cast("sitofp", FLOAT) if self._integer else total
+
+    def _multiply_add(self, total: Value, value: Value, column: Value) -> Value:
+        if not self._integer:
+            return total + value * column
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self._tile.lanes}"
+        return self._code.call(name, total.raw.type, total, value, column)

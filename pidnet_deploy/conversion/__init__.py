@@ -1,0 +1,1 @@
+"""PyTorch to ONNX, and plain rewrites of the graph."""

@@ -1,0 +1,56 @@
+"""Tools for editing an ONNX graph."""
+
+import copy
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+
+def relabel_opset(model: onnx.ModelProto, version: int) -> None:
+    """Switch between opset 18 and opset 19, which releases up to 0.2.0 wrote.
+
+    Opset 19 only added types and attributes to our operators. A graph that uses one keeps it.
+    """
+    for entry in model.opset_import:
+        if not entry.domain and {entry.version, version} == {18, 19}:
+            before, entry.version = entry.version, version
+            try:
+                onnx.checker.check_model(model, full_check=True)
+            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+                entry.version = before
+
+
+def sort(graph: onnx.GraphProto) -> None:
+    """Put every node after those that it reads."""
+    maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    reads = {n: [maker[x] for x in node.input if x in maker] for n, node in enumerate(graph.node)}
+    nodes = [copy.deepcopy(graph.node[n]) for n in TopologicalSorter(reads).static_order()]
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+class UseDef:
+    """Who makes and who uses each value, at the time of asking."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.maker = {name: node for node in graph.node for name in node.output}
+        self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in node.input if node.op_type != "Shape" else ():
+                self.users[name].append(node)
+
+    def constant(self, name: str) -> NDArray[Any]:
+        """Return an initializer's values."""
+        return onnx.numpy_helper.to_array(self.constants[name])
+
+
+def rename(graph: onnx.GraphProto, old: str, new: str) -> None:
+    """Rename a tensor that a node computes."""
+    for node in graph.node:
+        for names in (node.input, node.output):
+            if old in names:
+                names[:] = [new if name == old else name for name in names]

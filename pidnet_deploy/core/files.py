@@ -1,0 +1,140 @@
+"""Reading and writing files, with errors that name the file."""
+
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from pidnet_deploy.core.addresses import refuse_address
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
+
+PathLike = str | os.PathLike[str]
+Kind = Literal["saved baseline", "checkpoint", "plan", "CPU engine", "ONNX file", "image"]
+
+_STARTS: dict[Kind, bytes] = {
+    "saved baseline": rb"PK.{28}[0-9a-f]{64}\.png",
+    "checkpoint": rb'PK|\x80[\x02-\x05]|.{8}\{"',
+    "plan": rb".trt",
+    "CPU engine": rb"PIDNETCP",
+    "ONNX file": rb"\x08",
+    "image": rb"\x89PNG|\xff\xd8\xff",
+}
+
+
+def read_bytes(path: Path, limit: int = MAX_MODEL_BYTES) -> bytes:
+    """Return the whole of a file that is neither empty nor larger than `limit`."""
+    try:
+        size = path.stat().st_size
+        if size > limit:
+            raise PidnetError(f"{path} holds {size:,} bytes; the limit is {limit:,}")
+        with path.open("rb") as file:
+            data = file.read(size or limit)  # a pipe has no size
+    except OSError as error:
+        raise PidnetError(f"cannot read {path}: {error.strerror}") from error
+    if not data:
+        raise PidnetError(f"{path} is empty")
+    return data
+
+
+def read_text(path: Path) -> str:
+    """Return a UTF-8 file, without its byte-order mark."""
+    try:
+        return read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PidnetError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def printable(name: str) -> str:
+    """Make a file name fit for JSON, whatever bytes it holds."""
+    return name.encode(errors="replace").decode()
+
+
+def sha256(data: bytes) -> str:
+    """Return the hash by which cards and caches know a file."""
+    return hashlib.sha256(data).hexdigest()
+
+
+def as_path(value: object, what: str) -> Path:
+    """Validate an argument that names a file."""
+    if not isinstance(value, str | os.PathLike):
+        raise PidnetError(f"{what} must be a path or a name, not {type(value).__name__}")
+    refuse_address(value)
+    return Path(value)
+
+
+def sniff(data: bytes) -> Kind | None:
+    """Tell a file's kind from its first bytes."""
+    return next((kind for kind, start in _STARTS.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def kind_of(path: Path) -> Kind | None:
+    """Tell the kind of a file on disk, if there is one."""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return sniff(file.read(128))
+    return None
+
+
+def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
+    """Return where a file of some kind is to go, or refuse before the work starts.
+
+    A command replaces its own earlier output, but no input and no file that is something else.
+    """
+    path = as_path(value, "the output")
+    if os.path.isdir(path) or str(value).endswith(("/", os.sep)):
+        raise PidnetError(f"cannot write {value}: it is a folder; name a file")
+    if blocker := next(filter(os.path.isfile, path.parents), None):
+        raise PidnetError(f"cannot write {path}: {blocker} is a file, not a folder")
+    for source in inputs:
+        with suppress(OSError):  # one of the two does not exist
+            if isinstance(source, str | os.PathLike) and path.samefile(source):
+                raise PidnetError(f"writing {path} would overwrite an input; choose another name")
+    if (found := kind_of(path)) not in (None, kind):
+        raise PidnetError(f"writing would overwrite the {found} {path}; choose another name")
+    return path
+
+
+def output_folder(value: object) -> Path:
+    """Return where a folder of outputs is to go, or refuse before the work starts."""
+    path = as_path(value, "the output")
+    if blocker := next(filter(os.path.isfile, (path, *path.parents)), None):
+        raise PidnetError(f"cannot write to {path}: {blocker} is a file, not a folder")
+    return path
+
+
+@contextmanager
+def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once the block has finished.
+
+    Without `sync` that holds against any end of the process, but not against a power cut.
+    """
+    target = path.resolve()  # write through a link, as a plain open() would
+    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or device must not be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise PidnetError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Replace a file atomically."""
+    with replacing(path, sync=sync) as file:
+        file.write(data)

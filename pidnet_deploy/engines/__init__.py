@@ -1,1 +1,0 @@
-"""The backends that run a model, and the building of TensorRT plans."""

@@ -1,1 +1,0 @@
-"""The `native` backend: the graph's steps as our own CPU kernels."""

@@ -1,0 +1,45 @@
+"""The check that an ONNX graph agrees with the PyTorch model that it came from."""
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.onnx_file import LOGITS
+from pidnet_deploy.core.errors import CheckError
+from pidnet_deploy.evaluation.comparison import Comparator, Prediction
+from pidnet_deploy.evaluation.gate import GATES
+from pidnet_deploy.evaluation.output_check import follows_from_logits
+from pidnet_deploy.evaluation.session import open_session
+from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.models.network import PIDNet, normalise
+
+_DYNAMIC_SIZES = ((192, 256), (129, 203))
+
+
+def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
+    """Run a graph beside the unfused model, and return the relative error of its logits."""
+    # A network that has had little training is so unsure that rounding alone changes its masks.
+    gate = replace(GATES[card.precision], min_agreement=0, max_class_loss=None)
+    comparator, run = Comparator(card.classes, card.size, card.output_stride), open_session(graph)
+    for size in [card.size] if card.size else _DYNAMIC_SIZES:
+        batch = card.batch or 2
+        scenes = np.stack([street_scene(size, seed) for seed in range(min(batch, 2))])
+        with torch.inference_mode():
+            expected = model(normalise(torch.from_numpy(scenes), card)).numpy()
+        order = np.arange(batch) % 2
+        outputs = run(scenes[order])
+        for pair in zip(outputs[LOGITS], expected[order], strict=True):
+            ours, theirs = (Prediction(each.argmax(0).astype(np.uint8), each) for each in pair)
+            comparator.add(ours, theirs)
+        if failures := gate.failures(comparator.result()):
+            raise CheckError(
+                f"the {card.precision.upper()} graph does not match PyTorch:"
+                f" {'; '.join(failures)}; nothing was written"
+            )
+        last = outputs[card.output][-1], outputs[LOGITS][-1]
+        if card.output != "logits" and not follows_from_logits(*last, card.align_corners):
+            raise CheckError(
+                f"the graph's {card.output} does not follow from its logits; nothing was written"
+            )
+    return comparator.result().logit_error or 0.0

@@ -1,1 +1,0 @@
-"""Compute kernels, each beside its plain reference."""

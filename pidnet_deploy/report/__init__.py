@@ -1,0 +1,1 @@
+"""Every page, table and chart, and all wording of results."""

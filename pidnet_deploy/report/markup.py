@@ -1,0 +1,41 @@
+"""HTML and SVG in which a plain string is always text."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+from pidnet_deploy.core.files import printable
+
+_EMPTY = {"img", "meta"}
+
+
+class Markup(str):
+    """A string that is HTML already."""
+
+
+Child = str | None | Iterable["Child"]
+
+
+def tag(name: str, /, *children: Child, **attributes: object) -> Markup:
+    """Return an element. In an attribute's name, `_` stands for `-`, and is dropped at the end."""
+    start = name + "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_joined(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup(f"<{start}>" if name in _EMPTY else f"<{start}>{_joined(children)}</{name}>")
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[Child]], kind: str | None = None) -> Markup:
+    """Return a table. A cell knows its heading, so that a phone can show it beside the value."""
+    lines = (
+        tag("tr", (tag("td", cell, data_label=name) for name, cell in zip(head, row, strict=True)))
+        for row in rows
+    )
+    headings = tag("thead", tag("tr", (tag("th", name) for name in head)))
+    return tag("table", headings, tag("tbody", lines), class_=kind)
+
+
+def _joined(child: Child) -> str:
+    if isinstance(child, str):
+        return child if isinstance(child, Markup) else html.escape(printable(child))
+    return "".join(map(_joined, child or ()))

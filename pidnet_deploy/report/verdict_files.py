@@ -1,0 +1,70 @@
+"""The files that hold a verdict: recognising ours, and keeping an old one from passing as new."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import read_bytes
+from pidnet_deploy.core.limits import MAX_TEXT_BYTES
+
+Command = Literal["pidnet-bench", "pidnet-deploy"]
+
+# The pages of every release have these, and only pidnet-deploy's has the second.
+_IN_EVERY_PAGE, _IN_DEPLOY_PAGE = b"<h2>Machine, versions and method</h2>", b"<dt>Choosing</dt>"
+
+
+def to_json(results: object) -> bytes:
+    """Return the text of a results file."""
+    return msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+
+
+def written_by(path: Path) -> Command | None:
+    """Name the command whose JSON or page this is, if it is one."""
+    if not os.path.isfile(path):
+        return None
+    with suppress(PidnetError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        data = read_bytes(path, MAX_TEXT_BYTES)
+        if _IN_EVERY_PAGE in data:
+            return "pidnet-deploy" if _IN_DEPLOY_PAGE in data else "pidnet-bench"
+        keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).keys()
+        if keys >= {"passed", "gate"}:
+            return "pidnet-bench"
+        if keys >= {"passed", "candidates"}:
+            return "pidnet-deploy"
+    return None
+
+
+def check_replaceable(path: Path, command: Command, advice: str) -> None:
+    """Refuse to write over a file that this command did not write."""
+    if os.path.isfile(path) and path.stat().st_size and written_by(path) != command:
+        raise PidnetError(
+            f"writing would overwrite {path}, which {command} did not write; move it, or {advice}"
+        )
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    """Rename the bench's earlier results, so that a run which fails leaves no verdict."""
+    for path in paths:
+        if written_by(path) != "pidnet-bench":
+            continue
+        check_replaceable(previous := _previous(path), "pidnet-bench", "choose another name")
+        try:
+            path.resolve().replace(previous)
+        except OSError as error:
+            raise PidnetError(f"cannot replace {path}: {error.strerror}") from error
+
+
+def drop_previous(path: Path) -> None:
+    """Remove what `set_aside` kept, once the new results have been written."""
+    if written_by(previous := _previous(path)) == "pidnet-bench":
+        with suppress(OSError):
+            previous.unlink()
+
+
+def _previous(path: Path) -> Path:
+    return Path(f"{path.resolve()}.previous")

@@ -1,0 +1,1 @@
+"""Running a model: `Segmenter`, and the path from an image to its mask around any backend."""

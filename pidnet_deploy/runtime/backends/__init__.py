@@ -1,0 +1,1 @@
+"""One module for each library that can compute a network's logits."""

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from pidnet_deploy import CheckError
+from pidnet_deploy.core.workers import Workers
+from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.mask import decode_mask
+from pidnet_deploy.imaging.resize import resize_into
+from tests.support import torch_mask
+
+WORKERS = Workers(3)
+sizes = st.tuples(st.integers(1, 90), st.integers(1, 90))
+small = st.tuples(st.integers(1, 12), st.integers(1, 12))
+seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+def assert_best_class(mask, logits):
+    scores = reference.bilinear(logits, mask.shape, align_corners=True)
+    np.testing.assert_allclose(
+        np.take_along_axis(scores, mask[None], 0)[0], scores.max(0), atol=1e-5
+    )
+
+
+@given(small, sizes, st.sampled_from([1, 2, 11, 256]), seeds)
+def test_the_mask_is_the_argmax_of_the_upsampled_logits(source, size, classes, rng):
+    logits = rng.normal(size=(classes, *source)).astype(np.float32)
+    assert_best_class(decode_mask(logits, size, True, WORKERS), logits)
+    assert_best_class(torch_mask(logits, size), logits)
+
+
+def test_a_large_mask_is_whole_across_threads():
+    logits = np.random.default_rng(0).normal(size=(5, 67, 101)).astype(np.float32)
+    assert_best_class(decode_mask(logits, (1001, 1203), True, WORKERS), logits)
+
+
+def test_a_class_that_wins_no_corner_can_win_between_them():
+    logits = np.array([[[9, 0]], [[0, 9]], [[6, 6]]], np.float32)
+    assert decode_mask(logits, (1, 5), True, WORKERS).tolist() == [[0, 0, 2, 1, 1]]
+
+
+def test_a_tie_goes_to_the_first_class():
+    logits = np.zeros((3, 4, 4), np.float32)
+    logits[0] = -1
+    assert (decode_mask(logits, (30, 30), True, WORKERS) == 1).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_give_no_mask(value):
+    logits = np.zeros((3, 4, 4), np.float32)
+    logits[1, 3, 3] = value
+    with pytest.raises(CheckError, match="NaN"):
+        decode_mask(logits, (30, 30), True, WORKERS)
+
+
+@given(sizes, sizes | st.just((700, 301)) | st.none(), st.booleans(), seeds)
+def test_resizing_matches_pytorch(source, size, bgr, rng):
+    size = size or source
+    image = rng.integers(0, 256, (*source, 3), np.uint8)
+    out = np.empty((*size, 3), np.uint8)
+    resize_into(image[..., ::-1].copy() if bgr else image, out, bgr, WORKERS)
+    planes = torch.tensor(image).permute(2, 0, 1)[None].double()
+    exact = functional.interpolate(planes, size, mode="bilinear")[0].permute(1, 2, 0).numpy()
+    assert np.abs(out - exact).max() <= 0.501
+    assert np.abs(reference.resize(image, size) - exact).max() <= 0.501
+    assert image.flags.writeable
+
+
+def test_every_part_runs_once_when_the_pool_is_busy():
+    done = []
+    WORKERS.run(lambda outer, _: WORKERS.run(lambda inner, _: done.append((outer, inner))))
+    assert sorted(done) == [(outer, inner) for outer in range(3) for inner in range(3)]

@@ -1,0 +1,194 @@
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pidnet_deploy import PidnetError, load_model, save_model
+from pidnet_deploy.core.files import sha256
+from pidnet_deploy.models import named
+from pidnet_deploy.models.containers import unpack
+from pidnet_deploy.models.network import PIDNet
+from pidnet_deploy.models.variants import VARIANTS
+from tests.support import refused
+
+
+@pytest.fixture(scope="module")
+def layouts(shared):
+    return shared / "reference" / "layouts"
+
+
+@pytest.fixture
+def authors(layouts):
+    state = torch.load(layouts / "released.pt", weights_only=True)
+    return {key[6:]: value for key, value in state.items() if key.startswith("model.")}
+
+
+@pytest.mark.parametrize("name", ["released.pt", "training.pth.tar", "mmseg.pth"])
+def test_published_layouts_load(layouts, name):
+    model = load_model(layouts / name)
+    assert (model.card.variant, len(model.card.classes)) == ("s", 19)
+    assert model.card.classes[0] == ("class0" if name == "mmseg.pth" else "road")  # it has its own
+    assert not model.training
+
+
+@pytest.mark.parametrize(
+    ("prefix", "holder", "heads", "zipped"),
+    [
+        ("", None, True, True),
+        ("module.", "model", False, False),
+        ("module.model.", "state_dict", False, True),
+    ],
+)
+def test_other_layouts_load(authors, prefix, holder, heads, zipped):
+    state = {prefix + k: v for k, v in authors.items() if heads or "seghead" not in k}
+    torch.save({holder: state} if holder else state, "w.pt", _use_new_zipfile_serialization=zipped)
+    assert (load_model("w.pt").detail_head is not None) == heads
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("imagenet_only.pth.tar", "ImageNet"),
+        ("missing_pag3.pt", "missing: pag3"),
+        ("download_page.pt", "web page, not a checkpoint"),
+    ],
+)
+def test_unusable_files_are_refused(layouts, capsys, name, cause):
+    Path("pidnet_s.onnx").write_text("an earlier export")
+    assert cause in refused(capsys, "export", "--weights", layouts / name)
+
+
+def test_half_a_download_is_refused(trained, capsys):
+    Path("half.pt").write_bytes(trained.read_bytes()[:7_000_000])
+    assert "not a checkpoint" in refused(capsys, "export", "--weights", "half.pt")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"extra.weight": torch.ones(1)}, "extra.weight"),
+        ({"layer3.0.conv1.weight": torch.ones(3, 3, 3, 3)}, r"layer3.0.conv1.weight in w.pt is \("),
+        ({"final_layer.bn1.bias": torch.full([128], torch.nan)}, "NaN"),
+        ({"final_layer.bn1.running_var": -torch.ones(128)}, "impossible"),
+        ({"final_layer.conv2.weight": torch.ones(257, 128, 1, 1)}, "257 classes"),
+    ],
+)
+def test_loading_is_strict(authors, change, cause):
+    torch.save(authors | change, "w.pt")
+    with pytest.raises(PidnetError, match=cause):
+        load_model("w.pt")
+
+
+def test_damage_inside_the_tensors_is_found(trained, capsys):
+    data = bytearray(trained.read_bytes())
+    data[8_000_000:8_000_064] = bytes(64)
+    Path("w.pt").write_bytes(data)
+    assert "damaged" in refused(capsys, "export", "--weights", "w.pt")
+
+
+def test_no_code_from_the_file_runs(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"state_dict": {"a": torch.ones(1)}, "hook": Payload()}, "w.pt")
+    with pytest.raises(PidnetError, match="would run code"):
+        load_model("w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_real_getattr_is_never_called():
+    class Lookup:
+        def __reduce__(self):
+            return getattr, ("text", "no_such_attribute")
+
+    torch.save({"state_dict": {"a": torch.ones(1)}, "hub": Lookup()}, "w.pt")
+    assert list(unpack(Path("w.pt").read_bytes(), "w.pt").tensors) == ["a"]
+
+
+def test_variant_and_classes_come_from_the_tensors(capsys):
+    torch.save(PIDNet(VARIANTS["s"], 3).state_dict(), "pidnet_l_cityscapes.pt")
+    card = load_model("pidnet_l_cityscapes.pt", "PIDNet-S").card
+    assert (card.variant, card.classes) == ("s", ("0", "1", "2"))
+    error = refused(capsys, "export", "--variant", "l", "--weights", "pidnet_l_cityscapes.pt")
+    assert "holds PIDNet-S" in error
+
+
+def test_our_format_keeps_the_weights_and_the_card():
+    Path("names.txt").write_text("\n".join(f"class {n}" for n in range(19)))
+    model = load_model("random", classes="names.txt")
+    save_model(model, "w.safetensors")
+    again = load_model("w.safetensors")
+    assert again.card.classes == model.card.classes
+    assert again.card.weights.sha256 == sha256(Path("w.safetensors").read_bytes())
+    assert all(torch.equal(v, again.state_dict()[k]) for k, v in model.state_dict().items())
+
+
+def test_random_weights_repeat_and_leave_the_callers_generator_alone():
+    before = torch.get_rng_state()
+    first, second = (load_model("random").state_dict() for _ in range(2))
+    assert all(torch.equal(first[key], second[key]) for key in first)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@given(data=st.data())
+def test_a_damaged_container_loads_or_gets_our_error(layouts, data):
+    whole = bytearray((layouts / "mmseg.pth").read_bytes())
+    whole[data.draw(st.integers(0, len(whole) - 1))] ^= data.draw(st.integers(1, 255))
+    damaged = bytes(whole[: data.draw(st.none() | st.integers(1, len(whole)))])
+    try:
+        outcome = unpack(damaged, "w.pt").tensors
+    except PidnetError as error:
+        outcome = "w.pt" in str(error)
+    assert outcome
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    save_model(load_model("random"), "served")
+    body = Path("served").read_bytes()
+
+    class Handler(BaseHTTPRequestHandler):
+        reply, requests = body, 0
+
+        def do_GET(self):
+            Handler.requests += 1
+            if self.reply is None:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(self.reply)
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
+        download = named.Download(f"http://127.0.0.1:{httpd.server_port}/s.pt", sha256(body))
+        monkeypatch.setitem(named.DOWNLOADS["cityscapes"], "s", download)
+        monkeypatch.setenv("PIDNET_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield Handler
+        httpd.shutdown()
+
+
+def test_named_weights_are_downloaded_once(server, capsys):
+    assert load_model("cityscapes", progress=True).card.weights.name == "cityscapes"
+    assert "100%" in capsys.readouterr().err
+    load_model("cityscapes")
+    assert server.requests == 1
+    Path("cache/weights/s.pt").write_bytes(b"damaged")
+    load_model("cityscapes")
+    assert (server.requests, capsys.readouterr()) == (2, ("", ""))
+
+
+@pytest.mark.parametrize(("reply", "cause"), [(b"PK, cut off", "wrong SHA-256"), (None, "404")])
+def test_a_bad_download_is_not_kept(server, capsys, reply, cause):
+    server.reply = reply
+    assert cause in refused(capsys, "export", "--weights", "cityscapes")

@@ -1,0 +1,278 @@
+"""The C++ library: built and installed with AddressSanitizer, and used from an outside project."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+from importlib.metadata import files
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
+from pidnet_deploy.compiler.cpu import aot as ahead
+from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.core.files import sha256
+from pidnet_deploy.imaging.scene import street_scene
+from tests import one_output
+from tests.support import ROOT, command, damage, needs_native, refused, save
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake"),
+    pytest.mark.xdist_group("cpp"),
+]
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"]
+SIZES = [(360, 480), (1, 1), (129, 203), (7, 900), (721, 1283)]
+TENSORRT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112
+
+
+def call(*line, **options):
+    done = subprocess.run(
+        [*map(str, line)], capture_output=True, encoding="utf-8", check=False, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def cuda_headers():
+    return next(f for f in files("nvidia-cuda-runtime-cu12") if f.name == "cuda.h").locate().parent
+
+
+@pytest.fixture(autouse=True)
+def _sanitizer_settings(monkeypatch, _empty_folder):
+    monkeypatch.setenv("TBB_ENABLE_SANITIZERS", "1")
+    monkeypatch.setenv("ASAN_OPTIONS", "protect_shadow_gap=0")  # which CUDA needs
+    # OpenVINO's thread pool does not always free its own state before the process ends.
+    Path("leaks").write_text("leak:libtbb\nleak:libhwloc\n")
+    monkeypatch.setenv("LSAN_OPTIONS", "suppressions=leaks:print_suppressions=0")
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("cpp")
+    if not any(Path(top, "include/nlohmann").exists() for top in ("/usr", "/usr/local")):
+        pytest.skip("needs nlohmann-json3-dev")
+    flags = [f"-DCMAKE_CXX_FLAGS={' '.join(SANITIZE)} -Werror", "-DCMAKE_BUILD_TYPE=None"]
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    call(
+        "cmake",
+        "-S",
+        ROOT / "engines",
+        "-B",
+        root / "build",
+        *flags,
+        "-DPIDNET_OPENVINO=ON",
+        env=env,
+    )
+    call("cmake", "--build", root / "build", "-j2")
+    call("cmake", "--install", root / "build", "--prefix", root / "prefix")
+    shutil.rmtree(root / "build")
+    found = f"-DCMAKE_PREFIX_PATH={root / 'prefix'}"
+    call("cmake", "-S", ROOT / "tests" / "cpp", "-B", root / "outside", *flags, found)
+    call("cmake", "--build", root / "outside", "-j2")
+    return root / "outside"
+
+
+@pytest.fixture(scope="module")
+def cpu_engine(packaged_onnx):
+    return build_cpu_engine(packaged_onnx).path
+
+
+def run(programs, model, *images, precision="", threads=0):
+    line = [programs / "run", model, precision, threads, *images]
+    return subprocess.run([*map(str, line)], capture_output=True, encoding="utf-8", check=False)
+
+
+def error_of(programs, model, *images, **options):
+    done = run(programs, model, *images, **options)
+    assert done.returncode == 2, done.stderr
+    return done.stderr
+
+
+def assert_agrees(programs, model, reference, backend, sizes=SIZES, least=0.999, **options):
+    arguments, expected = [], []
+    with Segmenter(reference, precision=options.get("precision")) as segmenter:
+        for index, (height, width) in enumerate(sizes):
+            image, bgr = street_scene((height, width), index), index % 2
+            expected.append(segmenter.predict(image).mask)
+            rows = (image[..., ::-1] if bgr else image).reshape(height, -1)
+            padded = np.pad(rows, [(0, 0), (0, index)], constant_values=255).tobytes()
+            Path(f"{index}").write_bytes(padded[: len(padded) - index])
+            arguments += [
+                height,
+                width,
+                index and 3 * width + index,
+                "bgr" if bgr else "rgb",
+                index,
+            ]
+    done = run(programs, model, *arguments, **options)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [backend, segmenter.precision, *segmenter.classes]
+    for index, mask in enumerate(expected):
+        assert (np.fromfile(f"{index}.mask", np.uint8) == mask.ravel()).mean() >= least
+    assert len(np.unique(expected[0])) > min(3, len(segmenter.classes) - 1)
+
+
+def test_an_onnx_file_agrees_with_python(programs, packaged_onnx):
+    assert_agrees(programs, packaged_onnx, packaged_onnx, "openvino")
+
+
+@pytest.mark.parametrize("batch", ["dynamic", 2])
+def test_a_dynamic_file_agrees_with_python(programs, batch):
+    names = ['é "quoted" <b>', *map(str, range(10))]
+    model = export_onnx(size="dynamic", batch_size=batch, classes=names).path
+    assert_agrees(programs, model, model, "openvino", SIZES[:4])
+
+
+@needs_native
+@pytest.mark.parametrize("threads", [1, 3, 70])
+def test_a_cpu_engine_agrees_with_python(programs, cpu_engine, packaged_onnx, threads):
+    sizes = SIZES if threads == 3 else SIZES[:1]
+    assert_agrees(programs, cpu_engine, packaged_onnx, "native", sizes, threads=threads)
+
+
+@pytest.mark.skipif(not host().vnni, reason="needs VNNI")
+def test_an_int8_cpu_engine_agrees_with_python(programs, few_camvid):
+    assert command("export", "--size", "187x251", "--int8", "--calib", few_camvid) == 0
+    assert command("build_engine", "--cpu") == 0
+    assert_agrees(programs, "pidnet_s.cpu", "pidnet_s.onnx", "native", SIZES[:3])
+
+
+def test_the_example(programs, packaged_onnx):
+    save(image := street_scene((100, 150)), "in.ppm")
+    assert "road" in call(programs / "example" / "segment", packaged_onnx, "in.ppm", "out.pgm")
+    with Segmenter(packaged_onnx) as segmenter, Image.open("out.pgm") as mask:
+        assert (np.asarray(mask) == segmenter.predict(image).mask).mean() >= 0.999
+
+
+@needs_native
+def test_misuse_is_an_error(programs, cpu_engine):
+    Path("in").write_bytes(bytes(48))
+    Path("nothing").touch()
+    for image, words in (
+        ((0, 4, 0, "rgb", "in"), "no pixels"),
+        ((-4, 4, 0, "rgb", "in"), "no pixels"),
+        ((20_000, 20_000, 0, "rgb", "in"), "limit"),
+        ((4, 4, 4, "rgb", "in"), "stride"),
+        ((4, 4, 0, "rgb", "nothing"), "null"),
+        ((4, 4, 0, "device", "in"), "host memory"),
+    ):
+        assert words in error_of(programs, cpu_engine, *image)
+    assert "not int8" in error_of(programs, cpu_engine, precision="int8")
+    assert "threads" in error_of(programs, cpu_engine, threads=-1)
+
+
+@needs_native
+def test_bad_files_are_errors(programs, cpu_engine, packaged_onnx, small_plan):
+    assert "No such file" in error_of(programs, "absent.onnx")
+    assert "directory" in error_of(programs, ".")
+    assert "is not a plan" in error_of(programs, save(street_scene((8, 8)), "a.png"))
+    rng = random.Random(0)
+    for source in (cpu_engine, packaged_onnx):
+        data = source.read_bytes()
+        for length in (0, 8, 40, rng.randrange(len(data))):
+            Path("cut").write_bytes(data[:length])
+            assert "cut" in error_of(programs, "cut")
+
+    rest = cpu_engine.read_bytes()[72:].replace(b'"needs":["avx2"', b'"needs":["avx9"', 1)
+    Path("other.cpu").write_bytes(ahead.MAGIC + sha256(rest).encode() + rest)
+    assert "avx9" in error_of(programs, "other.cpu")
+
+    model = onnx.load(packaged_onnx)
+    [card] = model.metadata_props
+    for old, new, words in (
+        ('"format_version":1', '"format_version":2', "upgrade"),
+        ('"size":[360', '"size":[352', "does not describe"),
+        ('"classes":[', '"classes":[1,', "damaged"),
+    ):
+        text, card.value = card.value, card.value.replace(old, new, 1)
+        onnx.save(model, "changed.onnx")
+        assert words in error_of(programs, "changed.onnx")
+        card.value = text
+    del model.metadata_props[:]
+    onnx.save(model, "changed.onnx")
+    assert "no card" in error_of(programs, "changed.onnx")
+
+    Path("in").write_bytes(bytes(48))
+    broken = damage(packaged_onnx, "nan.onnx", lambda w: w * np.nan, "head.scores.conv.weight")
+    assert "NaN" in error_of(programs, broken, 4, 4, 0, "rgb", "in")
+
+    Path("a.plan").write_bytes(small_plan.read_bytes()[:-1])
+    assert "no card" in error_of(programs, "a.plan")
+    shutil.copy(f"{small_plan}.json", "a.plan.json")
+    assert "does not match" in error_of(programs, "a.plan")
+
+
+@pytest.mark.no_gpu
+def test_a_plan_says_what_it_needs(programs, small_plan):
+    message = error_of(programs, small_plan)
+    assert "-DPIDNET_TENSORRT=ON" in message or "needs an NVIDIA GPU" in message
+
+
+@pytest.mark.gpu
+def test_a_plan_agrees_with_python(programs, packaged_onnx):
+    plan = build_engine(packaged_onnx, "s.plan", precision="fp16").path
+    if "built without TensorRT" in run(programs, plan).stderr:
+        pytest.skip("needs TensorRT's headers")
+    assert_agrees(programs, plan, plan, "tensorrt")
+
+
+def test_the_gpu_path_on_an_emulated_driver(emulated_driver):
+    source = ROOT / "engines" / "src"
+    ptx = (ROOT / "pidnet_deploy" / "kernels" / "pipeline.ptx").read_text()
+    header = (source.parent / "cmake" / "pipeline_ptx.hpp.in").read_text().replace("@ptx@", ptx)
+    Path("pipeline_ptx.hpp").write_text(header)
+    parts = [
+        ROOT / "tests/cpp/emulated",
+        *(source / n for n in ("gpu", "driver", "kernels", "workers")),
+    ]
+    Path("all.cpp").write_text("".join(f'#include "{part}.cpp"\n' for part in parts))
+    includes = ["-I.", f"-I{source}", f"-I{source.parent / 'include'}", "-isystem", cuda_headers()]
+    call(
+        "g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", *SANITIZE, *includes, "all.cpp", "-ldl"
+    )
+    # The emulator keeps its streams for ever. The program checks that device memory is freed.
+    call(
+        "./a.out",
+        env=os.environ
+        | {"LD_LIBRARY_PATH": str(emulated_driver), "ASAN_OPTIONS": "detect_leaks=0"},
+    )
+
+
+@pytest.mark.skipif(not TENSORRT, reason="set TensorRT_ROOT to a folder with NVIDIA's include/")
+def test_the_tensorrt_backend_compiles():
+    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    includes = ["-isystem", f"{TENSORRT}/include", "-isystem", cuda / "include"]
+    source = [f"-I{ROOT}/engines/include", ROOT / "engines" / "src" / "tensorrt.cpp"]
+    call("g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "-c", *includes, *source)
+    assert Path("tensorrt.o").exists()
+
+
+def test_a_cpu_engine_needs_one_size_and_no_other_option(capsys, dynamic_onnx, small_onnx):
+    assert "--size" in refused(capsys, "build_engine", dynamic_onnx, "--cpu", "-o", "a.cpu")
+    assert "only -o" in refused(capsys, "build_engine", small_onnx, "--cpu", "--fp16")
+
+
+@needs_native
+def test_python_names_the_file_that_it_runs_instead(capsys, cpu_engine):
+    assert "its ONNX file" in refused(capsys, "bench", "--engine", cpu_engine)
+
+
+def test_an_engine_asks_only_for_what_it_uses():
+    zen = Target("znver5", "+avx2,+fma,+sse4a,+avx512bw,+avx512vnni,+avxvnni,+gfni")
+    used = [
+        {f for f in ahead._narrowed(zen, q).features.split(",") if "+" in f} for q in (False, True)
+    ]
+    assert used[0] == {"+avx2", "+fma", "+avx512bw"}
+    assert used[1] == used[0] | {"+avx512vnni"}
+
+
+def test_a_head_with_one_output_is_thresholded(programs):
+    weights = one_output.checkpoint("w.safetensors")
+    new = export_onnx(weights, "new.onnx", classes=["road"], size=(360, 480)).path
+    for model in (new, one_output.as_released_in_0_2(new, "old.onnx")):
+        assert_agrees(programs, model, new, "openvino", sizes=[(360, 480)])
