@@ -37,7 +37,7 @@ ROOT = Path(__file__).parent.parent
 _MEASURE = [sys.executable, "-m", "benchmarks.gpu_stages"]
 _TEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
 _PARALLEL = ["-n", "logical", "--maxprocesses=8"] if find_spec("xdist") else []
-_KERNEL_TESTS = "tests/compiler/test_triton.py"
+_KERNEL_TESTS = "tests/compiler/cuda"
 _S = "s", "1024x2048"
 STAGES = {  # in order, each with its most seconds; kernels compiled by one serve the next
     "check": (240, [*_MEASURE, "check", *_S]),

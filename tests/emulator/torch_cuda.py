@@ -19,7 +19,7 @@ import torch
 
 from pidnet_deploy.artifacts.onnx_file import IR_VERSION, OPSET
 from pidnet_deploy.compiler.cuda.network import Network
-from pidnet_deploy.compiler.cuda.steps import Step
+from pidnet_deploy.compiler.cuda.steps import GpuStep
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.runtime.backends import cuda as engine
 from pidnet_deploy.runtime.gpu import driver
@@ -173,6 +173,6 @@ def install(monkeypatch):
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(_thread, "stream", None, raising=False)
     monkeypatch.setattr(engine, "Network", network_on_the_cpu)
-    monkeypatch.setattr(Step, "compile", lambda *unused: None)
+    monkeypatch.setattr(GpuStep, "compile", lambda *unused: None)
     for name in ("run", "run_cudnn", "check_source"):
-        monkeypatch.setattr(Step, name, lambda *unused: enqueue(), raising=False)
+        monkeypatch.setattr(GpuStep, name, lambda *unused: enqueue(), raising=False)

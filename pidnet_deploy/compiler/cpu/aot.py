@@ -1,4 +1,4 @@
-"""A CPU engine: the `native` backend's program for one size, in a file that C++ can run.
+"""Ahead-of-time compilation: a CPU engine is one size's program, in a file that C++ can run.
 
 The file is MAGIC, the SHA-256 of the rest in hexadecimal, one line of JSON, a shared object, and
 the constants that open the program's memory. engines/src/native.cpp reads it.
@@ -15,12 +15,12 @@ import onnx
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Card, Size
-from pidnet_deploy.compiler.cpu.compiler import SCHEDULER, Assembler, Function
-from pidnet_deploy.compiler.cpu.model import CpuModel
-from pidnet_deploy.compiler.cpu.schedule import COUNTER_BYTES
+from pidnet_deploy.compiler.cpu.jit import SCHEDULER, ObjectCompiler
+from pidnet_deploy.compiler.cpu.model import CpuProgram
+from pidnet_deploy.compiler.cpu.scheduler import COUNTER_BYTES
 from pidnet_deploy.compiler.cpu.target import LINE, Target, host
-from pidnet_deploy.compiler.cpu.workspace import Workspace
-from pidnet_deploy.compiler.values import View
+from pidnet_deploy.compiler.cpu.workspace import Memory
+from pidnet_deploy.compiler.steps import View
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.files import sha256
 
@@ -40,52 +40,52 @@ _IMPLIED = (
 def compile_ahead(model: onnx.ModelProto, card: Card, size: Size) -> bytes:
     """Return an engine for this kind of processor."""
     target = _narrowed(host(), card.precision == "int8")
-    compiled = CpuModel(model.graph, card, target)
-    program, logits = compiled.program, compiled.logits
-    assembler = Assembler(target, shared=True)
-    functions = [Function.of(step.kernel, len(step.operands)) for step in program.steps]
-    code = _link({assembler.name(f): assembler.object_file(f) for f in (SCHEDULER, *functions)})
+    program, compiler = CpuProgram(model.graph, card, target), ObjectCompiler(target, shared=True)
+    code = _link(
+        {compiler.name(f): compiler.object_file(f) for f in (SCHEDULER, *program.functions)}
+    )
 
-    # The layout is read off a real workspace, so the two languages cannot come to differ.
-    workspace, memory = Workspace(compiled, size, 1), _Memory()
+    # The layout is read off real arrays, so the two languages cannot come to differ.
+    memory, arena = Memory(program, size), _Arena()
     operands = [operand for step in program.steps for operand in step.operands]
-    constants = b"".join(memory.add(x) for x in operands if not isinstance(x, View))
+    constants = b"".join(arena.add(x) for x in operands if not isinstance(x, View))
     fills = []
-    for tensor, pixels in workspace.maps.items():
-        start = memory.size
-        if memory.add(pixels) and tensor.fill:
-            fills.append((start, memory.size - start, tensor.fill))
+    for buffer, pixels in memory.maps.items():
+        start = arena.size
+        if arena.add(pixels) and buffer.zero_point:
+            fills.append((start, arena.size - start, buffer.zero_point))
 
-    def words(operand: View | NDArray[Any]) -> tuple[int | None, ...]:
-        address, *rest = workspace.words(operand)
-        array = workspace.maps.get(operand.tensor) if isinstance(operand, View) else operand
-        return None if array is None else address + memory.shift(array), *rest
+    def argument(operand: View | NDArray[Any]) -> tuple[int | None, ...]:
+        address, *rest = memory.argument(operand)
+        array = memory.maps.get(operand.buffer) if isinstance(operand, View) else operand
+        return None if array is None else address + arena.shift(array), *rest
 
+    splits = zip(*(memory.splits(n + 1) for n in range(_MOST_THREADS)), strict=True)
     steps = [
         {
-            "function": assembler.name(function),
-            "tasks": [[*workspace.tasks(step, n + 1)] for n in range(_MOST_THREADS)],
-            "operands": [*map(words, step.operands)],
+            "function": compiler.name(function),
+            "tasks": [[*split] for split in by_threads],
+            "operands": [*map(argument, step.operands)],
         }
-        for step, function in zip(program.steps, functions, strict=True)
+        for step, function, by_threads in zip(program.steps, program.functions, splits, strict=True)
     ]
     header = {
         "format_version": FORMAT_VERSION,
         "card": card,
         "needs": [flag for name, flag in _FLAGS.items() if target.has(name)],
         "code": len(code),
-        "memory": memory.size,
+        "memory": arena.size,
         "fills": fills,
-        "scheduler": assembler.name(SCHEDULER),
+        "scheduler": compiler.name(SCHEDULER),
         "counter": COUNTER_BYTES,
         "steps": steps,
-        "logits": (words(logits)[0], *workspace.read(logits).strides[:2]),
+        "logits": (argument(program.steps[-1].view(0))[0], *memory.logits.strides[:2]),
     }
     rest = b"".join([msgspec.json.encode(header), b"\n", code, constants])
     return MAGIC + sha256(rest).encode() + rest
 
 
-class _Memory:
+class _Arena:
     """Lays the allocations of `aligned` end to end."""
 
     def __init__(self) -> None:

@@ -7,10 +7,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.code import Number, Value
-from pidnet_deploy.compiler.cpu.frame import Frame, Kernel, Tasks, ceil_div, channel_groups
-from pidnet_deploy.compiler.cpu.pointwise import Pixel, store
-from pidnet_deploy.compiler.cpu.product import Product, Tile
+from pidnet_deploy.compiler.cpu.gemm import GemmMicrokernel, Tile
+from pidnet_deploy.compiler.cpu.kernel import (
+    Kernel,
+    KernelArgs,
+    TaskSplit,
+    ceil_div,
+    channel_groups,
+)
+from pidnet_deploy.compiler.cpu.llvm import Number, Value, select
+from pidnet_deploy.compiler.cpu.pointwise import PixelEmitter, store
 from pidnet_deploy.compiler.terms import Access, Output
 
 
@@ -29,61 +35,63 @@ class Direct(Kernel):
 
     @property
     def _runs(self) -> int:
-        """Return the runs in one row of taps. Neighbouring pixels join unless they have gaps."""
-        return 1 if self.source.pitch == self.inputs * self.source.item else self.size
+        """Count the contiguous runs of input under one row of taps: one, unless it is a slice."""
+        return 1 if self.source.pitch == self.inputs * self.source.itemsize else self.size
 
     def pack(self, weights: NDArray[Any]) -> NDArray[Any]:
         """Order OIHW weights for this kernel."""
         taps = weights.transpose(0, 2, 3, 1)
         return self.tile.pack(taps.reshape(self.outputs, self.size * self._runs, -1))
 
-    def write(self, frame: Frame) -> None:
-        output, half = frame.operands[0], self.size // 2
-        blocks = frame.code.integer(self.outputs // self.tile.channels) // frame.groups
-        for y in frame.code.loop(frame.start, frame.stop.at_most(output.height)):
-            self.write_row(
-                frame,
-                lambda tap, y=y: frame.at(self.source, y * self.stride + tap - half, -half),
-                frame.at(self.output.target, y, 0),
+    def emit(self, args: KernelArgs) -> None:
+        output, half = args.operands[0], self.size // 2
+        blocks = args.channel_blocks(self.outputs // self.tile.channels)
+        for y in args.code.loop(args.start, args.stop.at_most(output.height)):
+            self.emit_row(
+                args,
+                lambda tap, y=y: args.address(self.source, y * self.stride + tap - half, -half),
+                args.address(self.output.target, y, 0),
                 y,
                 output.width,
-                (frame.group * blocks, (frame.group + 1) * blocks),
+                blocks,
             )
 
-    def write_row(
+    def emit_row(
         self,
-        frame: Frame,
+        args: KernelArgs,
         source_row: Callable[..., Value],
         target_row: Value,
         y: Value,
         width: Value,
         blocks: tuple[Number, Number] | None = None,
     ) -> None:
-        """Write one output row. `source_row(tap)` is the address of a padded input row."""
-        code, tile, pitch = frame.code, self.tile, self.source.pitch
+        """Generate one output row. `source_row(tap)` is the address of a padded input row."""
+        code, tile, pitch = args.code, self.tile, self.source.pitch
         target, term = self.output
-        lanes = ceil_div(self.size * self.inputs * self.source.item // self._runs, 4)
+        lanes = ceil_div(self.size * self.inputs * self.source.itemsize // self._runs, 4)
         run_bytes = 4 * lanes * tile.channels
         for block in code.loop(*(blocks or (0, self.outputs // tile.channels))):
-            weights = frame.operands[self.weights].address
+            weights = args.operands[self.weights].address
             weights += block * (self.size * self._runs * run_bytes)
             channels = [block * tile.channels + n * tile.lanes for n in range(tile.vectors)]
             for left in code.loop(0, width, tile.rows):
-                product = Product(code, tile, integer=self.source.item == 1)
+                gemm = GemmMicrokernel(code, tile, integer=self.source.itemsize == 1)
                 for run in code.loop(0, self.size * self._runs):
                     start = source_row(run // self._runs)
                     start += (left * self.stride + run % self._runs) * pitch
-                    product.add(start, self.stride * pitch, weights + run * run_bytes, lanes)
+                    gemm.add(start, self.stride * pitch, weights + run * run_bytes, lanes)
                 for row in range(tile.rows):
                     x = left + row
-                    pixel = Pixel(frame, y, x)
-                    address = frame.scratch.unless(x < width, target_row + x * target.pitch)
+                    pixel = PixelEmitter(args, y, x)
+                    # Pixels past the row's end go to scratch memory, which saves a branch.
+                    address = select(x < width, target_row + x * target.pitch, args.scratch)
                     for vector, channel in enumerate(channels):
-                        value = pixel.value(term, channel, product.result(row, vector))
-                        store(address + channel * target.item, target.item, value)
+                        pixel.conv_sums = gemm.result(row, vector)
+                        value = pixel.emit(term, channel)
+                        store(address + channel * target.itemsize, target.itemsize, value)
 
-    def tasks(self, size: Size, threads: int) -> Tasks:
+    def split(self, size: Size, threads: int) -> TaskSplit:
         rows = max(size[0] // (16 * threads), 1)
-        spans = ceil_div(size[0], rows)
-        groups = channel_groups(spans, self.outputs // self.tile.channels, threads)
-        return Tasks(spans, rows, groups, 4 * self.outputs)
+        chunks = ceil_div(size[0], rows)
+        groups = channel_groups(chunks, self.outputs // self.tile.channels, threads)
+        return TaskSplit(chunks, rows, groups, 4 * self.outputs)

@@ -1,27 +1,59 @@
 """A network compiled for one kind of processor."""
 
-from functools import partial
+import math
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import DTypeLike, NDArray
 
 from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.compiler.cpu.compiler import compiler
-from pidnet_deploy.compiler.cpu.steps import CpuAssembly, Step
-from pidnet_deploy.compiler.cpu.target import Target
-from pidnet_deploy.compiler.program import Program
-from pidnet_deploy.compiler.reading import read_graph
-from pidnet_deploy.compiler.values import expect
+from pidnet_deploy.compiler.cpu.jit import SCHEDULER, SCHEDULER_SIGNATURE, Function, load_functions
+from pidnet_deploy.compiler.cpu.selection import select_kernels
+from pidnet_deploy.compiler.cpu.target import LINE, Target
+from pidnet_deploy.compiler.lower import compile_program
+from pidnet_deploy.compiler.passes.liveness import share_memory
+from pidnet_deploy.compiler.steps import View
+from pidnet_deploy.core.errors import UnsupportedError
 
 
-class CpuModel:
-    """Kernels and packed weights. It never changes, so any number of workspaces can share it."""
+class CpuProgram:
+    """Kernels, their packed weights and the plan of their memory, but no machine code yet."""
 
     def __init__(self, graph: onnx.GraphProto, card: Card, target: Target) -> None:
-        expect(target.supported, "here: it needs Linux and AVX2")
-        expect(card.precision != "int8" or target.vnni, "INT8 on this processor, which lacks VNNI")
-        self.target = target
-        self.program: Program[Step] = Program(target.lanes, partial(CpuAssembly, target=target))
-        self.logits = read_graph(graph, self.program, len(card.classes))
-        self.functions = [
-            compiler(target).kernel(s.kernel, len(s.operands)) for s in self.program.steps
-        ]
+        if not target.supported:
+            raise UnsupportedError("this backend needs Linux and AVX2")
+        program = compile_program(graph, card, target.lanes)
+        self.image, self.classes = program.image, program.classes
+        self.kernels, self.steps = [], []
+        for kernel, step in select_kernels(program, target):
+            arrays = {
+                n: _aligned_copy(x) for n, x in enumerate(step.operands) if not isinstance(x, View)
+            }
+            self.kernels.append(kernel)
+            self.steps.append(step.with_operands(arrays))
+        self.functions = [*map(Function.of, self.kernels, (len(s.operands) for s in self.steps))]
+        self.memory_owners = share_memory(self.steps)
+
+
+class CpuModel(CpuProgram):
+    """A program with its code loaded. It never changes, so any number of workspaces share it."""
+
+    def __init__(self, graph: onnx.GraphProto, card: Card, target: Target) -> None:
+        super().__init__(graph, card, target)
+        scheduler, *self.addresses = load_functions([SCHEDULER, *self.functions], target)
+        self.scheduler = SCHEDULER_SIGNATURE(scheduler)
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Return zeros that start on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -1,93 +1,96 @@
-"""Arithmetic on single pixels: all that lies between convs, fused into one pass."""
+"""Arithmetic on single pixels: a kernel of its own, and the epilogue of every conv's."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.code import BYTE, FLOAT, INT, INT32, Value, Variable
-from pidnet_deploy.compiler.cpu.frame import Frame, Kernel, Tasks, ceil_div
-from pidnet_deploy.compiler.terms import Access, Output, Term
+from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs
+from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT, INT32, Value, Variable
+from pidnet_deploy.compiler.terms import Access, Emitter, Output, Term
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
-_BINARY = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _UNROLLED = 8
 
 
-class Pixel:
-    """Evaluates terms at one position of an output, each shared part once."""
+class PixelEmitter(Emitter[Value, Value]):
+    """Generates terms at one pixel of the output, a vector at a time from a given channel on."""
 
-    def __init__(self, frame: Frame, y: Value, x: Value, output: int = 0) -> None:
-        self._frame, self._code, self._y, self._x = frame, frame.code, y, x
-        self._output = frame.operands[output]
-        self._known: dict[tuple[Term, Value | int], Value] = {}
+    def __init__(self, args: KernelArgs, y: Value, x: Value) -> None:
+        super().__init__()
+        self._args, self._code, self._y, self._x = args, args.code, y, x
+        self.conv_sums: Value  # a conv's kernel sets these before each `emit`
 
-    def value(self, term: Term, channel: Value, sums: Value | None = None) -> Value:
-        """Return a term's lanes, from `channel` on."""
-        key = term, 0 if term.uniform else channel
-        if key not in self._known:
-            self._known[key] = self._evaluate(term, channel, sums)
-        return self._known[key]
+    def conv(self, term: Term, channels: Value) -> Value:
+        return self.conv_sums
 
-    def _evaluate(self, term: Term, channel: Value, sums: Value | None) -> Value:
-        code, frame, source = self._code, self._frame, term.source
-        if term.op == "sum":
-            starts = map(code.integer, range(0, term.span, code.lanes))
-            total = reduce(operator.add, (self.value(term.args[0], start) for start in starts))
-            name, zero = f"llvm.vector.reduce.fadd.v{code.lanes}f32", code.constant(FLOAT, -0.0)
-            return code.call(name, FLOAT, zero, total, fastmath=["reassoc"]).splat()
-        args = [self.value(argument, channel, sums) for argument in term.args]
-        match term.op:
-            case "conv" if sums is not None:
-                return sums
-            case "scalar":
-                return frame.operands[source.slot].address.load(FLOAT).splat()
-            case "channels":
-                return (frame.operands[source.slot].address + channel * 4).load(code.floats)
-            case "load":
-                return self._load(source, self._y, self._x, channel)
-            case "up":
-                return self._upsample(source, channel)
-            case "pool":
-                return self._pool(source, term.span, channel)
-            case "relu":
-                return args[0].at_least(0)
-            case "sigmoid":
-                return 1 / (_exp(args[0] * -1) + 1)
-        return _BINARY[term.op](*args)
+    def scalar(self, term: Term, channels: Value) -> Value:
+        return self._args.operands[term.source.slot].address.load(FLOAT).splat()
 
-    def _load(self, source: Access, y: Value, x: Value, channel: Value) -> Value:
-        address = self._frame.at(source, y, x) + channel * source.item
-        if source.item == 4:
-            return address.load(self._code.floats)
-        return address.load(self._code.vector(BYTE)).cast("zext", INT32).cast("sitofp", FLOAT)
+    def per_channel(self, term: Term, channels: Value) -> Value:
+        return (self._args.operands[term.source.slot].address + channels * 4).load(
+            self._code.floats
+        )
 
-    def _upsample(self, source: Access, channel: Value) -> Value:
-        small, large = self._frame.operands[source.slot], self._output
-        top, bottom, down = _taps(self._y, small.height, large.height)
-        left, right, across = _taps(self._x, small.width, large.width)
+    def load(self, term: Term, channels: Value) -> Value:
+        return self._load(term.source, self._y, self._x, channels)
+
+    def resize(self, term: Term, channels: Value) -> Value:
+        source, output = self._args.operands[term.source.slot], self._args.operands[0]
+        top, bottom, down = _taps(self._y, source.height, output.height)
+        left, right, across = _taps(self._x, source.width, output.width)
         a, b, c, d = (
-            self._load(source, y, x, channel) for y in (top, bottom) for x in (left, right)
+            self._load(term.source, y, x, channels) for y in (top, bottom) for x in (left, right)
         )
         above, below = a + across * (b - a), c + across * (d - c)
         return above + down * (below - above)
 
-    def _pool(self, source: Access, window: int, channel: Value) -> Value:
-        code, operand, half = self._code, self._frame.operands[source.slot], window // 2
+    def pool(self, term: Term, channels: Value) -> Value:
+        code, source, window = self._code, self._args.operands[term.source.slot], term.size
 
-        def span(position: Value, length: Value) -> tuple[Value | int, Value]:
+        def bounds(position: Value, length: Value) -> tuple[Value | int, Value]:
             if not window:
                 return 0, length
-            return ((position - 1) * half).at_least(0), ((position + 1) * half + 1).at_most(length)
+            first = position * term.stride - window // 2
+            return first.at_least(0), (first + window).at_most(length)
 
         total = Variable(code.constant(code.floats))
-        for y in code.loop(*span(self._y, operand.height)):
-            for x in code.loop(*span(self._x, operand.width)):
-                total.set(total.get() + self._load(source, y, x, channel))
-        area = code.integer(window**2) if window else operand.height * operand.width
+        for y in code.loop(*bounds(self._y, source.height)):
+            for x in code.loop(*bounds(self._x, source.width)):
+                total.set(total.get() + self._load(term.source, y, x, channels))
+        area = code.integer(window**2) if window else source.height * source.width
         return total.get() / area.cast("sitofp", FLOAT).splat()
+
+    def channel_sum(self, term: Term, channels: Value) -> Value:
+        code = self._code
+        starts = map(code.integer, range(0, term.size, code.lanes))
+        total = reduce(self.add, (self.emit(term.args[0], start) for start in starts))
+        name, zero = f"llvm.vector.reduce.fadd.v{code.lanes}f32", code.constant(FLOAT, -0.0)
+        return code.call(name, FLOAT, zero, total, fastmath=["reassoc"]).splat()
+
+    def add(self, a: Value, b: Value) -> Value:
+        return a + b
+
+    def sub(self, a: Value, b: Value) -> Value:
+        return a - b
+
+    def mul(self, a: Value, b: Value) -> Value:
+        return a * b
+
+    def relu(self, x: Value) -> Value:
+        return x.at_least(0)
+
+    def clamp(self, x: Value, low: Value, high: Value) -> Value:
+        return x.at_least(low).at_most(high)
+
+    def sigmoid(self, x: Value) -> Value:
+        return 1 / (_exp(x * -1) + 1)
+
+    def _load(self, source: Access, y: Value, x: Value, channels: Value) -> Value:
+        address = self._args.address(source, y, x) + channels * source.itemsize
+        if source.itemsize == 4:
+            return address.load(self._code.floats)
+        return address.load(self._code.vector(BYTE)).cast("zext", INT32).cast("sitofp", FLOAT)
 
 
 def _taps(position: Value, source: Value, target: Value) -> tuple[Value, Value, Value]:
@@ -109,9 +112,9 @@ def _exp(x: Value) -> Value:
     return series * ((rounded.cast("bitcast", INT32) + 127) * 2**23).cast("bitcast", FLOAT)
 
 
-def store(address: Value, item: int, value: Value) -> None:
+def store(address: Value, itemsize: int, value: Value) -> None:
     """Write lanes as FP32, or as bytes that are rounded to even and clamped."""
-    if item == 1:
+    if itemsize == 1:
         rounded = (value + _ROUNDER).at_least(_ROUNDER).at_most(_ROUNDER + 255)
         value = rounded.cast("bitcast", INT32).cast("trunc", BYTE)
     address.store(value)
@@ -119,27 +122,23 @@ def store(address: Value, item: int, value: Value) -> None:
 
 @dataclass(frozen=True)
 class Pointwise(Kernel):
-    """Fills outputs of one width together, so that they share their work."""
+    """Fills equally wide outputs together, so that they share their work."""
 
     outputs: Sequence[Output]
-    width: int
+    channels: int
 
-    def write(self, frame: Frame) -> None:
-        code, output = frame.code, frame.operands[0]
-        vectors = self.width // code.lanes
+    def emit(self, args: KernelArgs) -> None:
+        code, output = args.code, args.operands[0]
+        vectors = self.channels // code.lanes
         unrolled = max(count for count in range(1, _UNROLLED + 1) if vectors % count == 0)
-        if any(leaf.op == "pool" for _, term in self.outputs for leaf in term.leaves()):
+        if any(inner.op == "pool" for _, term in self.outputs for inner in term.walk()):
             unrolled = 1
-        for y in code.loop(frame.start, frame.stop.at_most(output.height)):
+        for y in code.loop(args.start, args.stop.at_most(output.height)):
             for x in code.loop(0, output.width):
-                for first in code.loop(0, self.width, unrolled * code.lanes):
-                    pixel = Pixel(frame, y, x)
+                for first in code.loop(0, self.channels, unrolled * code.lanes):
+                    pixel = PixelEmitter(args, y, x)
                     for channel in (first + code.lanes * n for n in range(unrolled)):
-                        values = [pixel.value(term, channel) for _, term in self.outputs]
+                        values = [pixel.emit(term, channel) for _, term in self.outputs]
                         for (target, _), value in zip(self.outputs, values, strict=True):
-                            address = frame.at(target, y, x) + channel * target.item
-                            store(address, target.item, value)
-
-    def tasks(self, size: Size, threads: int) -> Tasks:
-        rows = ceil_div(size[0], 8 * threads)
-        return Tasks(ceil_div(size[0], rows), rows)
+                            address = args.address(target, y, x) + channel * target.itemsize
+                            store(address, target.itemsize, value)

@@ -1,6 +1,6 @@
-"""The `cuda` backend's Triton kernels.
+"""Code generation for CUDA: each step is a Triton kernel, or one of cuDNN's fused convs.
 
-Tensors are NHWC. A kernel's program computes a tile of pixels by channels: `conv` and `pixels`
-hold its parts, and `writer` joins them as one step's terms say. Sizes are plain arguments, so a
-new image size compiles nothing.
+Maps are NHWC. A Triton program computes a tile of pixels by channels: `conv` and `sampling` hold
+its parts, and `codegen` joins them as the step's terms say. Sizes are plain arguments, so a new
+image size compiles nothing. All of it also runs in Triton's interpreter.
 """

@@ -47,7 +47,7 @@ def conv(
 
 
 @triton.jit
-def stem(
+def image_conv(
     image: tl.tensor,
     weights: tl.tensor,
     means: tl.tensor,
@@ -59,13 +59,16 @@ def stem(
     height: tl.tensor,
     width: tl.tensor,
     OUTPUTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the first conv's sums from the image's bytes. Its 27 inputs are one product."""
+    """Return a conv's sums from the image's bytes. Its 3 or 27 inputs are one product."""
+    INPUTS: tl.constexpr = 3 * SIZE * SIZE
     k = tl.arange(0, 32)[None, :]
-    row, column = y * 2 - 1 + k // 9, x * 2 - 1 + k % 9 // 3
-    inside = live & (k < 27) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    row, column = y * STRIDE - SIZE // 2 + k // 9, x * STRIDE - SIZE // 2 + k % 9 // 3
+    inside = live & (k < INPUTS) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
     pixels = tl.load(image + ((n * height + row) * width + column) * 3 + k % 3, inside, 0)
     centred = tl.where(inside, pixels.to(tl.float32) - tl.load(means + k % 3), 0.0)
     j = tl.arange(0, 32)[:, None]
-    taps = tl.load(weights + c * 27 + j, (j < 27) & (c < OUTPUTS), 0.0)
+    taps = tl.load(weights + c * INPUTS + j, (j < INPUTS) & (c < OUTPUTS), 0.0)
     return tl.dot(centred.to(taps.dtype), taps, input_precision="ieee")

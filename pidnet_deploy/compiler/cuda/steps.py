@@ -1,19 +1,18 @@
 """A step on the GPU, and the ways in which it can be run."""
 
-from dataclasses import dataclass
+import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
-from torch import Tensor as Array
+from torch import Tensor
 
 from pidnet_deploy.artifacts.card import Shape
+from pidnet_deploy.compiler.cuda.codegen import kernel_source, sized_slots, triton_kernel
 from pidnet_deploy.compiler.cuda.finite import BLOCK, flag_not_finite
-from pidnet_deploy.compiler.cuda.writer import ConvForm, Form, kernel
-from pidnet_deploy.compiler.program import Assembly, Program
-from pidnet_deploy.compiler.terms import Output, Term
-from pidnet_deploy.compiler.values import Conv, Expression, Tensor, View, expect
+from pidnet_deploy.compiler.ir import UnsupportedNodeError
+from pidnet_deploy.compiler.steps import Buffer, Program, Step, View
+from pidnet_deploy.compiler.terms import Term
 
 LANES = 16  # the narrowest that a Triton product takes
 _CONV_TILES = ((128, 128), (128, 64), (256, 32), (64, 64), (128, 32), (64, 32), (32, 32), (16, 32))
@@ -43,74 +42,79 @@ class Tile(NamedTuple):
 Option = Tile | None  # None is cuDNN
 
 
-class Cudnn(NamedTuple):
-    """The operands of a step that is just what cuDNN fuses: conv, bias, residual and ReLU."""
+class CudnnOperands(NamedTuple):
+    """What cuDNN's fused conv takes beside its input and weights."""
 
-    bias: Array
-    residual: View | None
+    bias: Tensor
+    residual: Buffer | None
 
 
-@dataclass(eq=False)
-class Step:
-    """One launch."""
+class GpuStep:
+    """A step with its constants on the device, and the ways in which it can be launched."""
 
-    form: Form
-    operands: list[View | Array]
-    cudnn: Cudnn | None = None
-    planar: bool = False  # the logits are FP32 NCHW
+    def __init__(self, step: Step, program: Program, device: str, dtype: torch.dtype) -> None:
+        self.step, self.output, self.inputs = step, step.output, step.inputs
+        if any(buffer.type.quant for buffer in (step.output, *step.inputs)):
+            raise UnsupportedNodeError(step.output.name, "the cuda backend has no INT8 kernels")
+        self._channels, self._reads_image = step.view(0).channels, program.image in step.inputs
+        is_last = step is program.steps[-1]
+        mean_slot = len(step.operands) if self._reads_image else None
+        # The kernel's text also identifies the step's form, in the cache of tuning results.
+        self.source = kernel_source(step, mean_slot, program.classes if is_last else None)
+        self._sized = [step.view(slot).buffer for slot in sized_slots(step)]
 
-    @property
-    def source(self) -> str:
-        """Return the Triton kernel's text, which also identifies the step's form."""
-        return self.form.source(planar=self.planar)
-
-    @property
-    def output(self) -> Tensor:
-        """Return the tensor that is written, perhaps only in part."""
-        return self._view(0).tensor
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        """Return the tensors that are read, a conv's source first."""
-        views = self.operands[len(self.form.outputs) :]
-        return [view.tensor for view in views if isinstance(view, View)]
+        operands = [*step.operands, program.mean] if self._reads_image else [*step.operands]
+        self.operands = [x if isinstance(x, View) else torch.tensor(x) for x in operands]
+        self.cudnn = None
+        if step.conv:
+            exact = torch.tensor(step.array(step.conv.weights)).permute(0, 2, 3, 1)
+            self.operands[step.conv.weights] = weights = exact.contiguous().to(dtype)
+            if weights.isinf().sum() > exact.isinf().sum():
+                raise UnsupportedNodeError(
+                    step.output.name, f"its weights are too large for {dtype}"
+                )
+            if not (is_last or self._reads_image) and weights.isfinite().all():
+                self.cudnn = _cudnn_operands(step, device, dtype)
+        self.operands = [x if isinstance(x, View) else x.to(device) for x in self.operands]
 
     def pixels(self, shape: Shape) -> int:
         """Count the output's pixels, for a batch of images."""
-        return int(np.prod(self.output.shape(shape)[:3]))
+        return math.prod(self.output.shape(shape)[:3])
 
     def options(self, shape: Shape, dtype: torch.dtype) -> list[Option]:
         """List the ways that are worth timing."""
-        form = self.form
-        widest = min(max(triton.next_power_of_2(form.width), LANES), 128)
-        if form.conv is None:
-            return [Tile(1, 64) if form.pools else Tile(_POINTWISE_VALUES // widest, widest)]
-        if form.conv.means is not None:
+        conv, widest = self.step.conv, min(triton.next_power_of_2(self._channels), 128)
+        if conv is None:
+            pools = any(term.op == "pool" for term in self.step.terms)  # one pixel at a time
+            return [Tile(1, 64) if pools else Tile(_POINTWISE_VALUES // widest, widest)]
+        if self._reads_image:
             return [Tile(pixels, widest) for pixels in (128, 64)]
         tiles = [(pixels, min(channels, widest)) for pixels, channels in _CONV_TILES]
         tiles = [tile for tile in tiles if tile[0] <= 128 or widest <= 32]
         depths = 64, 32, 16
         if dtype == torch.float32:  # without tensor cores, larger tiles run out of registers
             tiles, depths = [tile for tile in tiles if tile[0] <= 64], (16, 16, 16)
-        depth = next(depth for depth in depths if form.conv.inputs % depth == 0)
+        depth = next(depth for depth in depths if conv.inputs % depth == 0)
         choices = [Tile(*tile, depth) for tile in dict.fromkeys(tiles)]
         busy = [tile for tile in choices if self._programs(tile, shape) >= _ENOUGH_PROGRAMS]
         best = busy[:_TRIED] if len(busy) >= _TRIED else choices[-_TRIED:]
-        return [None] * bool(self.cudnn) + [*best]
+        return [None, *best] if self.cudnn else [*best]
 
-    def compile(self, tile: Tile, dtypes: dict[Tensor, torch.dtype]) -> Any:
+    def compile(self, tile: Tile, dtypes: dict[Buffer, torch.dtype]) -> Any:
         """Compile a kernel without running it."""
-        kinds = [dtypes[x.tensor] if isinstance(x, View) else x.dtype for x in self.operands]
-        return kernel(self.source).warmup(*kinds, 1, 1, 1, grid=(1,), **tile.settings())
+        kinds = [dtypes[x.buffer] if isinstance(x, View) else x.dtype for x in self.operands]
+        sizes = self._sizes((1, 1, 1))
+        return triton_kernel(self.source).warmup(*kinds, *sizes, grid=(1,), **tile.settings())
 
-    def run(self, tile: Tile, maps: dict[Tensor, Array], shape: Shape) -> None:
+    def run(self, tile: Tile, maps: dict[Buffer, Tensor], shape: Shape) -> None:
         """Launch the Triton kernel."""
-        arrays = [
-            maps[x.tensor][..., x.start :] if isinstance(x, View) else x for x in self.operands
+        tensors = [
+            maps[x.buffer][..., x.start :] if isinstance(x, View) else x for x in self.operands
         ]
-        kernel(self.source)[(self._programs(tile, shape),)](*arrays, *shape, **tile.settings())
+        launch = triton_kernel(self.source)[(self._programs(tile, shape),)]
+        launch(*tensors, *self._sizes(shape), **tile.settings())
 
-    def check_source(self, maps: dict[Tensor, Array], flag: Array) -> None:
+    def check_source(self, maps: dict[Buffer, Tensor], flag: Tensor) -> None:
         """Write NaN to `flag` if the conv's input is not finite. cuDNN's ReLU turns NaN into 0.
 
         The residual needs no check: its infinity passes the ReLU, and its NaN has come through the
@@ -119,77 +123,42 @@ class Step:
         source = maps[self.inputs[0]]
         flag_not_finite[(triton.cdiv(source.numel(), BLOCK),)](source, flag, source.numel(), BLOCK)
 
-    def run_cudnn(self, maps: dict[Tensor, Array]) -> Array:
+    def run_cudnn(self, maps: dict[Buffer, Tensor]) -> Tensor:
         """Launch cuDNN, which allocates its own output."""
-        conv = self.form.conv
+        conv = self.step.conv
         assert conv is not None and self.cudnn is not None  # noqa: PT018
         bias, residual = self.cudnn
-        x, weights = maps[self._view(conv.source.slot).tensor], self.operands[conv.weights]
-        tensors = [array.permute(0, 3, 1, 2) for array in (x, weights) if isinstance(array, Array)]
+        operands = maps[self.inputs[0]], self.operands[conv.weights]
+        x, weights = (each.permute(0, 3, 1, 2) for each in operands if isinstance(each, Tensor))
         geometry = [conv.stride] * 2, [conv.size // 2] * 2, [1, 1], 1
         if residual:
-            skip = maps[residual.tensor].permute(0, 3, 1, 2)
-            out = torch.cudnn_convolution_add_relu(tensors[0], tensors[1], skip, 1, bias, *geometry)
+            skip = maps[residual].permute(0, 3, 1, 2)
+            out = torch.cudnn_convolution_add_relu(x, weights, skip, 1, bias, *geometry)
         else:
-            out = torch.cudnn_convolution_relu(tensors[0], tensors[1], bias, *geometry)
+            out = torch.cudnn_convolution_relu(x, weights, bias, *geometry)
         return out.permute(0, 2, 3, 1).contiguous()  # which it already is, so nothing is copied
 
+    def _sizes(self, shape: Shape) -> list[int]:
+        return [shape[0], *(side for buffer in self._sized for side in buffer.shape(shape)[1:3])]
+
     def _programs(self, tile: Tile, shape: Shape) -> int:
-        blocks = triton.cdiv(self.form.width, tile.channels)
+        blocks = triton.cdiv(self._channels, tile.channels)
         return int(triton.cdiv(self.pixels(shape), tile.pixels) * blocks)
 
-    def _view(self, slot: int) -> View:
-        view = self.operands[slot]
-        assert isinstance(view, View)
-        return view
 
-
-class GpuAssembly(Assembly[Step]):
-    """Makes one step, with its constants on the device."""
-
-    def __init__(self, program: Program[Step], device: str, dtype: torch.dtype) -> None:
-        super().__init__(program)
-        self._device, self._dtype = device, dtype
-
-    def pointwise_step(self, parts: list[tuple[Expression, View]]) -> Step:
-        return self._step(self.outputs(parts), None)
-
-    def conv_step(self, conv: Conv, result: Expression, view: View) -> Step:
-        from_image = conv.source.op == "image"
-        source = View(self.program.image, 0, 3) if from_image else self.program.store([conv.source])
-        expect(not source.tensor.bytes and not view.tensor.bytes, "INT8")
-        expect(from_image or source.width % LANES == 0, "maps of this width")
-        weights = torch.tensor(conv.weights.values).permute(0, 2, 3, 1).contiguous()
-        expect(weights.to(self._dtype).isinf().sum() == weights.isinf().sum(), "weights this large")
-        target = self.access(view)
-        form = ConvForm(
-            self.access(source),
-            self.slot(weights.to(self._device, self._dtype)),
-            source.width,
-            weights.shape[1],
-            conv.stride,
-            self.channels(np.asarray(conv.source.values)).source.slot if from_image else None,
-        )
-        sums = self.conv_terms[conv] = Term("add", (Term("conv"), self.channels(conv.bias)))
-        term = self.stored(result, view.tensor)
-        step = self._step((Output(target, term),), form)
-
-        views = [view for view in self.operands if isinstance(view, View)]
-        whole = not from_image and all(view.width == view.tensor.channels for view in views)
-        bias = torch.tensor(conv.bias).to(self._dtype)
-        if whole and weights.isfinite().all() and bias.isfinite().all():  # or cuDNN hides the NaN
-            bias = bias.to(self._device)
-            match term:
-                case Term("relu", (inner,)) if inner == sums:
-                    step.cudnn = Cudnn(bias, None)
-                case Term("relu", (Term("add", (inner, Term("load") as skip)),)) if inner == sums:
-                    step.cudnn = Cudnn(bias, self.operands[skip.source.slot])
-        return step
-
-    def _step(self, outputs: tuple[Output, ...], conv: ConvForm | None) -> Step:
-        strides = {n: x.tensor.stride for n, x in enumerate(self.operands) if isinstance(x, View)}
-        operands = [
-            torch.from_numpy(x).to(self._device) if isinstance(x, np.ndarray) else x
-            for x in self.operands
-        ]
-        return Step(Form(len(operands), strides, outputs, self.operands[0].width, conv), operands)
+def _cudnn_operands(step: Step, device: str, dtype: torch.dtype) -> CudnnOperands | None:
+    """Return them if the step is just what cuDNN fuses: conv, bias, any residual, and ReLU."""
+    residual = None
+    match step.outputs[0].term:
+        case Term("relu", (Term("add", (Term("conv"), bias)),)):
+            pass
+        case Term(
+            "relu", (Term("add", (Term("add", (Term("conv"), bias)), Term("load") as skip)),)
+        ):
+            residual = step.view(skip.source.slot).buffer
+        case _:
+            return None
+    values = torch.tensor(step.array(bias.source.slot)).to(dtype)
+    whole = all(view.whole for view in step.operands if isinstance(view, View))
+    usable = whole and values.isfinite().all()  # cuDNN would hide a NaN
+    return CudnnOperands(values.to(device), residual) if usable else None

@@ -11,7 +11,7 @@ import triton
 
 from pidnet_deploy.artifacts.card import Shape
 from pidnet_deploy.compiler.cuda.network import Network
-from pidnet_deploy.compiler.values import expect
+from pidnet_deploy.core.errors import UnsupportedError
 from pidnet_deploy.runtime.artefact import Artefact
 from pidnet_deploy.runtime.base import Request
 from pidnet_deploy.runtime.gpu.arrays import packed
@@ -32,9 +32,9 @@ class CudaEngine(GpuEngine):
 
     def __init__(self, artefact: Artefact, request: Request) -> None:
         require_cuda()
-        expect(open_gpu(request.gpu or 0).capability >= (8, 0), "on a GPU from before Ampere")
+        if open_gpu(request.gpu or 0).capability < (8, 0):
+            raise UnsupportedError("this backend needs an Ampere GPU, or a later one")
         model, card = artefact.network
-        expect(card.precision != "int8", "INT8")
         super().__init__(card, request)
         self.precision, self._progress = request.precision or "fp16", request.progress
         with plain_torch(self.gpu), self.hardware.current():

@@ -13,7 +13,7 @@ import torch
 
 from pidnet_deploy.artifacts.card import Shape
 from pidnet_deploy.compiler.cuda.network import Network
-from pidnet_deploy.compiler.cuda.steps import Option, Step, Tile
+from pidnet_deploy.compiler.cuda.steps import GpuStep, Option, Tile
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.progress import bar
@@ -47,7 +47,7 @@ class Tuner:
             if option
         }
 
-        def compile_one(step: Step, tile: Tile) -> None:
+        def compile_one(step: GpuStep, tile: Tile) -> None:
             with on_device():
                 step.compile(tile, self._network.dtypes)
 
@@ -61,7 +61,7 @@ class Tuner:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def choose(self, shape: Shape, step: Step, launch: Callable[[Option], None]) -> Option:
+    def choose(self, shape: Shape, step: GpuStep, launch: Callable[[Option], None]) -> Option:
         """Return the option to use. Each is tried on the step's real inputs."""
         if (known := self._recall(step, shape)) is not False:
             return known
@@ -87,12 +87,12 @@ class Tuner:
             cache.save(cache.entry("choice", key), json.dumps(best).encode())
         return best
 
-    def _key(self, step: Step, shape: Shape) -> object:
+    def _key(self, step: GpuStep, shape: Shape) -> object:
         """Sizes within a factor of two share a choice."""
         scale = step.pixels(shape).bit_length()
         return step.source, scale, self._network.dtype, self._platform, cache.code_stamp()
 
-    def _recall(self, step: Step, shape: Shape) -> Option | Literal[False]:
+    def _recall(self, step: GpuStep, shape: Shape) -> Option | Literal[False]:
         key = self._key(step, shape)
         if key not in self._chosen:
             if (stored := cache.load(cache.entry("choice", key))) is None:

@@ -1,4 +1,4 @@
-"""Reading maps at other sizes: upsampling and pooling. Arguments are named as in `conv`."""
+"""Reading maps at other sizes: resizing and pooling. Arguments are named as in `conv`."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def taps(position: tl.tensor, source: tl.tensor, target: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
-def upsample(
+def resize(
     channels: tl.tensor,
     wanted: tl.tensor,
     n: tl.tensor,
@@ -26,7 +26,7 @@ def upsample(
     out_width: tl.tensor,
     PITCH: tl.constexpr,
 ) -> tl.tensor:
-    """Sample a smaller map bilinearly. `channels` points into its first pixel."""
+    """Sample a map bilinearly. `channels` points into its first pixel."""
     top, bottom, down = taps(y, height, out_height)
     left, right, across = taps(x, width, out_width)
     above, below = (n * height + top) * width, (n * height + bottom) * width
@@ -48,25 +48,26 @@ def pool(
     height: tl.tensor,
     width: tl.tensor,
     PITCH: tl.constexpr,
-    SPAN: tl.constexpr,
+    WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """Average one pixel's window, with the padding counted. A SPAN of 0 is the whole map.
+    """Average one pixel's window, with the padding counted. A WINDOW of 0 is the whole map.
 
     These maps are tiny, so a loop over single pixels would only wait on memory.
     """
-    if SPAN == 0:
+    if WINDOW == 0:
         across = width
         area = height * width
     else:
-        across = SPAN
-        area = SPAN * SPAN
+        across = WINDOW
+        area = WINDOW * WINDOW
     total = tl.zeros((AT_ONCE, channels.shape[1]), tl.float32)
     for first in range(0, area, AT_ONCE):
         index = first + tl.arange(0, AT_ONCE)[:, None]
         row, column = (
-            (y - 1) * (SPAN // 2) + index // across,
-            (x - 1) * (SPAN // 2) + index % across,
+            y * STRIDE - WINDOW // 2 + index // across,
+            x * STRIDE - WINDOW // 2 + index % across,
         )
         inside = (index < area) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
         address = channels + ((n * height + row) * width + column) * PITCH

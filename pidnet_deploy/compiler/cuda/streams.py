@@ -1,4 +1,4 @@
-"""Dealing steps out to streams, so that each waits for what it reads and for nothing else."""
+"""Assigning steps to CUDA streams, so that each waits for what it reads and for nothing else."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,8 @@ from collections.abc import Sequence
 def assign_streams(needs: Sequence[Sequence[int]]) -> list[int]:
     """Return a stream's number for each step, given the earlier steps that each one reads.
 
-    A step continues the stream of its first input if nothing else has, so the detail, context and
-    boundary branches each stay on one. Otherwise it takes a stream that has nothing unfinished
-    which it does not need anyway, or a new one.
+    A step continues the stream of its first input if nothing else has, so each branch of the
+    network stays on one. Otherwise it takes a stream whose last step it depends on, or a new one.
     """
     last: list[int] = []  # each stream's latest step
     ancestors: list[set[int]] = []

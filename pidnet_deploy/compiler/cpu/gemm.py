@@ -1,4 +1,4 @@
-"""The matrix product inside every conv, with its sums held in registers."""
+"""The matrix product (GEMM) inside every conv, with its sums held in registers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.compiler.cpu.code import FLOAT, INT32, Code, Value, Variable
-from pidnet_deploy.compiler.cpu.frame import ceil_div
+from pidnet_deploy.compiler.cpu.kernel import ceil_div
+from pidnet_deploy.compiler.cpu.llvm import FLOAT, INT32, FunctionBuilder, Value, Variable
 from pidnet_deploy.compiler.cpu.target import LINE, Target
 
 _MOST_ROWS = 12
@@ -33,7 +33,7 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
     def pack(self, weights: NDArray[Any]) -> NDArray[Any]:
-        """Order (outputs, runs, run length) weights as `Product` reads them.
+        """Order (outputs, runs, run length) weights as `GemmMicrokernel` reads them.
 
         A lane holds four bytes: one float, or four neighbouring int8 weights.
         """
@@ -44,10 +44,10 @@ class Tile(NamedTuple):
         )
 
 
-class Product:
+class GemmMicrokernel:
     """Sums of inputs times weights: floats, or unsigned bytes by signed ones."""
 
-    def __init__(self, code: Code, tile: Tile, integer: bool) -> None:
+    def __init__(self, code: FunctionBuilder, tile: Tile, integer: bool) -> None:
         self._code, self._tile, self._integer = code, tile, integer
         self._lane = INT32 if integer else FLOAT
         zero = code.constant(code.vector(self._lane))
@@ -59,18 +59,18 @@ class Product:
         pitch: int,
         weights: Value,
         lanes: int,
-        ahead: Sequence[tuple[Value, int]] = (),
+        prefetch: Sequence[tuple[Value, int]] = (),
     ) -> None:
         """Add a run of `lanes` four-byte inputs for each row. Rows are `pitch` bytes apart.
 
-        `ahead` lists memory, by address and length, to prefetch a little at a time meanwhile.
+        `prefetch` lists memory, by address and length, to fetch a little at a time meanwhile.
         """
         code, size = self._code, 4 * self._tile.lanes
         unrolled = lanes if lanes <= 9 else next(n for n in (4, 3, 2, 1) if lanes % n == 0)
         for index in code.loop(0, lanes // unrolled):
             run = inputs + index * (4 * unrolled)
             block = weights + index * (unrolled * self._tile.vectors * size)
-            for address, length in ahead:
+            for address, length in prefetch:
                 lines = ceil_div(length, LINE * (lanes // unrolled))
                 for line in range(lines):
                     code.prefetch(address + (index * lines + line) * LINE)

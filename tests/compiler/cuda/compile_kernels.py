@@ -1,6 +1,6 @@
 """Compiles the `cuda` backend's kernels for a GPU that need not be here.
 
-python -m tests.compiler.compile_kernels SM FILE.onnx PRECISION [every]
+python -m tests.compiler.cuda.compile_kernels SM FILE.onnx PRECISION [every]
 """
 
 import sys
@@ -34,8 +34,8 @@ def main(architecture, file, precision, every=False):
     jobs = {}
     for step in network.steps:
         tiles = [tile for tile in step.options((1, 1024, 2048), network.dtype) if tile]
-        leaves = {(x.op, x.span > 0) for _, term in step.form.outputs for x in term.leaves()}
-        kind = frozenset(leaves), step.planar, step.form.conv and step.form.conv.means is None
+        terms = {(x.op, x.size > 0) for x in step.step.terms if not x.args or x.size}
+        kind = frozenset(terms), step is network.steps[0], step is network.steps[-1]
         jobs |= (
             {(step.source, tile): (step, tile) for tile in tiles}
             if every
@@ -46,7 +46,7 @@ def main(architecture, file, precision, every=False):
         compiled = step.compile(tile, network.dtypes)
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[target.arch]
-        if step.form.conv:
+        if step.step.conv:
             assert ("mma" in compiled.asm["ptx"]) == (precision != "float32")  # and so no TF32
 
     with ThreadPoolExecutor(2) as pool:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pidnet_deploy.compiler.cuda.branches import assign_streams
+from pidnet_deploy.compiler.cuda.streams import assign_streams
 from pidnet_deploy.imaging.ptx import PTX
 from tests.support import ROOT, python
 
@@ -21,7 +21,7 @@ def test_each_kind_of_triton_kernel_compiles(small_onnx, architecture, precision
     line = [
         sys.executable,
         "-m",
-        "tests.compiler.compile_kernels",
+        "tests.compiler.cuda.compile_kernels",
         str(architecture),
         small_onnx,
         precision,

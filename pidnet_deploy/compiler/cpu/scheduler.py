@@ -7,8 +7,8 @@ that starts late, or never, holds nobody up.
 
 from llvmlite import ir
 
-from pidnet_deploy.compiler.cpu.code import INT, INT32, POINTER, Code, Value
-from pidnet_deploy.compiler.cpu.frame import PARAMETERS as KERNEL_PARAMETERS
+from pidnet_deploy.compiler.cpu.kernel import PARAMETERS as KERNEL_PARAMETERS
+from pidnet_deploy.compiler.cpu.llvm import INT, INT32, POINTER, FunctionBuilder, Value
 
 # The steps (function, table and task count of each), their number, the zeroed counters, this
 # thread's number, the number of threads, and this thread's scratch memory.
@@ -17,8 +17,8 @@ COUNTER_BYTES = 64  # a step has one for each thread's share, and one for finish
 _SPINS_BEFORE_YIELDING = 200
 
 
-def write_scheduler(code: Code) -> None:
-    """Write the loop."""
+def emit_scheduler(code: FunctionBuilder) -> None:
+    """Generate that loop."""
     steps, count, counters, thread, threads, scratch = code.parameters
     builder = code.builder
 
@@ -38,12 +38,12 @@ def write_scheduler(code: Code) -> None:
             share = (thread + turn) % threads
             taken = finished + (share + 1) * COUNTER_BYTES
             first, stop = tasks * share // threads, tasks * (share + 1) // threads
-            for _ in code.repeat(lambda _: first + read(taken) < stop):
+            for _ in code.while_(lambda _: first + read(taken) < stop):
                 task = first + add_one(taken)
-                with code.when(task < stop):
+                with code.if_(task < stop):
                     builder.call(function.raw, [table.raw, task.raw, scratch.raw])
                     add_one(finished)
-        for spin in code.repeat(lambda _: read(finished) < tasks):
+        for spin in code.while_(lambda _: read(finished) < tasks):
             code.call("llvm.x86.sse2.pause", ir.VoidType())
-            with code.when(spin > _SPINS_BEFORE_YIELDING):  # there may be more threads than cores
+            with code.if_(spin > _SPINS_BEFORE_YIELDING):  # there may be more threads than cores
                 code.call("sched_yield", INT32)

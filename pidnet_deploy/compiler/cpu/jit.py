@@ -1,16 +1,16 @@
-"""Kernels to machine code, which is cached on disk."""
+"""Kernels to machine code, which is cached on disk, and the loading of that code."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache as remember
 from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding
 
-from pidnet_deploy.compiler.cpu import frame, schedule
-from pidnet_deploy.compiler.cpu.code import Code
+from pidnet_deploy.compiler.cpu import kernel, scheduler
+from pidnet_deploy.compiler.cpu.llvm import FunctionBuilder
 from pidnet_deploy.compiler.cpu.target import Target
 from pidnet_deploy.core import cache
 
@@ -20,18 +20,50 @@ class Function(NamedTuple):
 
     key: object
     parameters: Sequence[Any]
-    write: Callable[[Code], None]
+    emit: Callable[[FunctionBuilder], None]
 
     @classmethod
-    def of(cls, kernel: frame.Kernel, operands: int) -> "Function":
+    def of(cls, step_kernel: kernel.Kernel, operands: int) -> "Function":
         """Describe a kernel's function."""
-        return cls(kernel, frame.PARAMETERS, lambda code: kernel.write(frame.Frame(code, operands)))
+
+        def emit(code: FunctionBuilder) -> None:
+            step_kernel.emit(kernel.KernelArgs(code, operands))
+
+        return cls(step_kernel, kernel.PARAMETERS, emit)
 
 
-SCHEDULER = Function("scheduler", schedule.PARAMETERS, schedule.write_scheduler)
+SCHEDULER = Function("scheduler", scheduler.PARAMETERS, scheduler.emit_scheduler)
+# A call through ctypes releases the GIL.
+SCHEDULER_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(scheduler.PARAMETERS))
+
+_loaders: dict[Target, Any] = {}  # which keep their code for the life of the process
+_addresses: dict[str, int] = {}
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
-class Assembler:
+def load_functions(functions: Sequence[Function], target: Target) -> list[int]:
+    """Return each function's address in this process."""
+    with _lock:
+        compiler = ObjectCompiler(target, shared=False)
+        if target not in _loaders:
+            empty = binding.parse_assembly("")
+            _loaders[target] = binding.create_mcjit_compiler(empty, _machine(target, False))
+        loader, names = _loaders[target], [*map(compiler.name, functions)]
+        for name, function in zip(names, functions, strict=True):
+            if name not in _addresses:
+                loader.add_object_file(
+                    binding.ObjectFileRef.from_data(compiler.object_file(function))
+                )
+                loader.finalize_object()
+                _addresses[name] = loader.get_function_address(name)
+        return [_addresses[name] for name in names]
+
+
+class ObjectCompiler:
     """Makes object files: to load into this process, or with `shared` to link into a library."""
 
     def __init__(self, target: Target, *, shared: bool) -> None:
@@ -46,8 +78,8 @@ class Assembler:
         """Return an object file that defines that symbol."""
         entry = cache.entry("o", function.key, self._key)
         if (machine_code := cache.load(entry)) is None:
-            code = Code(self._target, self.name(function), function.parameters)
-            function.write(code)
+            code = FunctionBuilder(self._target, self.name(function), function.parameters)
+            function.emit(code)
             machine_code = self._compile(code.finish())
             cache.save(entry, machine_code)
         return machine_code
@@ -63,44 +95,9 @@ class Assembler:
         return self._machine.emit_object(module)
 
 
-class Compiler:
-    """Holds the functions of one target for the life of the process."""
-
-    def __init__(self, target: Target) -> None:
-        self._assembler = Assembler(target, shared=False)
-        self._loader = binding.create_mcjit_compiler(
-            binding.parse_assembly(""), _machine(target, False)
-        )
-        self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
-        # A call through ctypes releases the GIL.
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(schedule.PARAMETERS))
-        self.run = signature(self._address(SCHEDULER))
-
-    def kernel(self, kernel: frame.Kernel, operands: int) -> int:
-        """Return the address of a kernel's function."""
-        return self._address(Function.of(kernel, operands))
-
-    def _address(self, function: Function) -> int:
-        name = self._assembler.name(function)
-        with self._lock:
-            if name not in self._addresses:
-                machine_code = self._assembler.object_file(function)
-                self._loader.add_object_file(binding.ObjectFileRef.from_data(machine_code))
-                self._loader.finalize_object()
-                self._addresses[name] = self._loader.get_function_address(name)
-            return self._addresses[name]
-
-
 def _machine(target: Target, shared: bool) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     form = {"reloc": "pic", "codemodel": "small"} if shared else {"jit": True}
     triple = binding.Target.from_default_triple()
     return triple.create_target_machine(target.name, target.features, opt=2, **form)
-
-
-@remember
-def compiler(target: Target) -> Compiler:
-    """Return the process's one compiler for a target."""
-    return Compiler(target)

@@ -1,4 +1,4 @@
-"""Writing an LLVM function with Python's own operators and loops."""
+"""Building an LLVM function with Python's own operators and loops."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ BYTE, INT32, INT, FLOAT, POINTER = (
 
 
 class Value:
-    """An integer, an address, a float or a vector in the function being written."""
+    """An integer, an address, a float or a vector in the function being built."""
 
-    def __init__(self, code: Code, raw: Any) -> None:
+    def __init__(self, code: FunctionBuilder, raw: Any) -> None:
         self.code, self.raw = code, raw
         self.is_float = getattr(raw.type, "element", raw.type) == FLOAT
 
@@ -76,17 +76,13 @@ class Value:
         compare = builder.fcmp_ordered if self.is_float else builder.icmp_signed
         return Value(self.code, compare(sign, self.raw, self.like(other)))
 
-    def unless(self, condition: Value, other: Number) -> Value:
-        """Return `other` where the condition holds, and this value elsewhere."""
-        return Value(self.code, self.code.builder.select(condition.raw, self.like(other), self.raw))
-
     def at_least(self, bound: Number) -> Value:
         """Clamp from below. NaN stays NaN."""
-        return self.unless(self < bound, bound)
+        return select(self < bound, bound, self)
 
     def at_most(self, bound: Number) -> Value:
         """Clamp from above. NaN stays NaN."""
-        return self.unless(self > bound, bound)
+        return select(self > bound, bound, self)
 
     def cast(self, how: str, to: Any) -> Value:
         """Apply one of LLVM's conversions, to each lane of a vector."""
@@ -113,6 +109,12 @@ class Value:
 Number = Value | int | float
 
 
+def select(condition: Value, if_true: Number, if_false: Value) -> Value:
+    """Choose between two values with no branch, lane by lane for vectors."""
+    chosen = condition.code.builder.select(condition.raw, if_false.like(if_true), if_false.raw)
+    return Value(condition.code, chosen)
+
+
 class Variable:
     """A value that a loop carries from one pass to the next."""
 
@@ -131,8 +133,8 @@ class Variable:
         self._code.builder.store(value.raw, self._slot)
 
 
-class Code:
-    """One function that returns nothing. Python's loops unroll; `loop` writes a real one."""
+class FunctionBuilder:
+    """One function that returns nothing. Python's loops are unrolled; `loop` emits a real one."""
 
     def __init__(self, target: Target, name: str, parameters: Sequence[Any]) -> None:
         self.target, self.lanes = target, target.lanes
@@ -155,13 +157,13 @@ class Code:
         return value if isinstance(value, Value) else self.constant(INT, value)
 
     def loop(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
-        """Write a loop, around the body of `for index in code.loop(...)`."""
-        return self.repeat(lambda index: index < stop, start, step)
+        """Emit a loop, around the body of `for index in code.loop(...)`."""
+        return self.while_(lambda index: index < stop, start, step)
 
-    def repeat(
+    def while_(
         self, condition: Callable[[Value], Value], start: Number = 0, step: Number = 1
     ) -> Iterator[Value]:
-        """Write a loop that goes on while `condition(index)` holds."""
+        """Emit a loop that goes on while `condition(index)` holds."""
         builder, index = self.builder, Variable(self.integer(start))
         test, body, after = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
@@ -173,8 +175,8 @@ class Code:
         builder.branch(test)
         builder.position_at_end(after)
 
-    def when(self, condition: Value) -> AbstractContextManager[object]:
-        """Write an `if`."""
+    def if_(self, condition: Value) -> AbstractContextManager[object]:
+        """Emit an `if`."""
         return self.builder.if_then(condition.raw)
 
     def call(self, name: str, result: Any, *arguments: Value, **options: Any) -> Value:

@@ -64,7 +64,7 @@ def test_other_variants_and_narrower_vectors(variant, target, monkeypatch):
 def test_it_is_the_default_and_fuses_all_between_the_convs(small_onnx):
     with Segmenter(small_onnx, device="cpu") as segmenter:
         assert segmenter.backend == "native"
-        kinds = [type(step.kernel).__name__ for step in segmenter._engine._model.program.steps]
+        kinds = [type(kernel).__name__ for kernel in segmenter._engine._model.kernels]
     assert kinds.count("Stem") == 1
     assert (
         kinds.count("Pointwise") <= 12
@@ -80,7 +80,7 @@ def test_what_it_cannot_run_goes_to_a_backend_that_can(small_onnx, monkeypatch):
     Builder(model.graph).op("Tanh", LOGITS, "raw")
     model.graph.node.extend(rest)
     onnx.save(model, "edited.onnx")
-    with pytest.raises(PidnetError, match="operator Tanh; choose another backend"):
+    with pytest.raises(PidnetError, match="operator Tanh is not supported; choose another backend"):
         Segmenter("edited.onnx", backend="native")
     assert Segmenter("edited.onnx", device="cpu").backend == "openvino"
 

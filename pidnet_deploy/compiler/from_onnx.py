@@ -1,0 +1,212 @@
+"""Reading an ONNX graph as a typed graph, node for node, with no optimisation."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from pidnet_deploy.compiler import ops
+from pidnet_deploy.compiler.ir import (
+    Dim,
+    DynamicDim,
+    Graph,
+    InvalidGraphError,
+    Node,
+    Op,
+    Type,
+    UnsupportedNodeError,
+    make_node,
+)
+
+Dims = tuple[Dim, ...]  # the result of a Shape node, which is known without running the graph
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Relu", "Sigmoid")
+
+
+def from_onnx(graph: onnx.GraphProto) -> Graph:
+    """Read a graph with one input and one output. FP16 is read as FP32: kernels set precision."""
+    [image], [output] = graph.input, graph.output
+    tensor = image.type.tensor_type
+    shape = tuple(dim.dim_value or DynamicDim(axis) for axis, dim in enumerate(tensor.shape.dim))
+    input_type = Type(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
+    values: dict[str, Any] = {"": None, image.name: make_node(image.name, ops.Input(input_type))}
+    values |= {t.name: _NodeReader(t.name).read_constant(value=t) for t in graph.initializer}
+    for node in graph.node:
+        results = _read_node(node, [values[name] for name in node.input])
+        values.update(zip(node.output, results, strict=False))
+    nodes = [value for value in values.values() if isinstance(value, Node)]
+    return Graph.of(*nodes, values[output.name])
+
+
+def _read_node(node: onnx.NodeProto, inputs: list[Any]) -> list[Node | Dims]:
+    kind = node.op_type
+    reader = _NodeReader(node.name or node.output[0], kind, len(node.output))
+    method = "read_elementwise" if kind in _ELEMENTWISE else f"read_{kind.lower()}"
+    read = getattr(_NodeReader, method, None)
+    if read is None or node.domain:
+        raise UnsupportedNodeError(reader.name, f"the operator {kind} is not supported")
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    try:
+        _signature(read).bind(reader, *inputs, **attributes)
+    except TypeError as error:
+        reason = f"this form of {kind} is not supported ({error})"
+        raise UnsupportedNodeError(reader.name, reason) from error
+    computed = inputs[:1] if kind == "Resize" else [] if kind == "Concat" else inputs
+    reader.require(not any(isinstance(x, tuple) for x in computed), "arithmetic on a shape")
+    result = read(reader, *inputs, **attributes)
+    return result if isinstance(result, list) else [result]
+
+
+@cache
+def _signature(read: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(read)
+
+
+class _NodeReader:
+    """A method for each ONNX operator. An attribute that its keywords do not list is refused."""
+
+    def __init__(self, name: str, kind: str = "Constant", outputs: int = 1) -> None:
+        self.name, self._kind, self._outputs = name, kind, outputs
+
+    def require(self, condition: object, what: str) -> None:
+        if not condition:
+            raise UnsupportedNodeError(self.name, f"{what} is not supported")
+
+    def read_constant(self, *, value: TensorProto) -> Node:
+        values = numpy_helper.to_array(value)
+        return self._constant(values.astype(np.float32) if values.dtype == np.float16 else values)
+
+    def read_identity(self, x: Node) -> Node:
+        return x
+
+    def read_cast(self, x: Node, *, to: int, saturate: int = 1) -> Node:
+        self.require(to in (TensorProto.FLOAT, TensorProto.FLOAT16), "a cast to this type")
+        return x if x.type.dtype == "float32" else self._node(ops.ToFloat(), x)
+
+    def read_transpose(self, x: Node, *, perm: list[int]) -> Node:
+        return self._node(ops.Transpose(tuple(perm)), x)
+
+    def read_elementwise(self, *inputs: Node) -> Node:
+        kind: Any = self._kind.lower()
+        return self._node(ops.Elementwise(kind), *inputs)
+
+    def read_quantizelinear(
+        self, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1, saturate: int = 1
+    ) -> Node:
+        zero = zero or self._constant(np.zeros((), np.uint8))
+        self.require(zero.type.dtype in ("uint8", "int8"), f"quantising to {zero.type.dtype}")
+        return self._node(ops.QuantizeLinear(axis), x, scale, zero)
+
+    def read_dequantizelinear(
+        self, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1
+    ) -> Node:
+        self.require(x.type.dtype in ("uint8", "int8", "int32"), f"dequantising {x.type.dtype}")
+        zero = zero or self._constant(np.zeros((), x.type.dtype))
+        return self._node(ops.DequantizeLinear(axis), x, scale, zero)
+
+    def read_conv(
+        self, x: Node, weights: Node, bias: Node | None = None, *, group: int = 1, **window: Any
+    ) -> Node:
+        kernel = [*weights.type.shape[2:]]
+        size, stride = self._square_window({"kernel_shape": kernel} | window)
+        self.require(kernel == [size] * 2 and size in (1, 3), f"a {size}x{size} conv")
+        self.require(stride in (1, 2), f"a conv with a stride of {stride}")
+        self.require(group > 0, f"a conv with {group} groups")
+        bias = bias or self._constant(np.zeros(weights.type.resolve((1, 1, 1))[0], np.float32))
+        return self._node(ops.Conv(stride, group), x, weights, bias)
+
+    def read_averagepool(self, x: Node, *, count_include_pad: int = 0, **window: Any) -> Node:
+        self.require(count_include_pad, "pooling that does not count its padding")
+        return self._node(ops.AveragePool(*self._square_window(window)), x)
+
+    def read_globalaveragepool(self, x: Node) -> Node:
+        return self._node(ops.AveragePool(0), x)
+
+    def read_resize(
+        self,
+        x: Node,
+        roi: object = None,
+        scales: object = None,
+        sizes: Node | Dims | None = None,
+        **attributes: Any,
+    ) -> Node:
+        self.require(attributes.pop("mode", None) == b"linear", "resizing that is not bilinear")
+        for unused in ("cubic_coeff_a", "nearest_mode", "extrapolation_value"):
+            attributes.pop(unused, None)
+        self._require_defaults(
+            attributes,
+            coordinate_transformation_mode=b"half_pixel",
+            antialias=0,
+            exclude_outside=0,
+            keep_aspect_ratio_policy=b"stretch",
+        )
+        self.require(sizes is not None, "resizing by scales, in place of sizes,")
+        shape = self._dims(sizes)
+        valid = len(shape) == 4 and all(not isinstance(dim, int) or dim > 0 for dim in shape)
+        self.require(valid and shape[:2] == x.type.shape[:2], "resizing the batch or the channels")
+        return self._node(ops.Resize(shape[2:]), x)
+
+    def read_reducesum(
+        self, x: Node, axes: Node, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Node:
+        self.require(self._dims(axes) in ((1,), (-3,)), "a sum over anything but the channels")
+        self.require(keepdims, "a sum that drops its axis")
+        return self._node(ops.ChannelSum(), x)
+
+    def read_shape(self, x: Node, *, start: int = 0, end: int | None = None) -> Dims:
+        return x.type.shape[start:end]
+
+    def read_concat(self, *inputs: Any, axis: int) -> Node | Dims:
+        if any(isinstance(x, tuple) or len(x.type.shape) == 1 for x in inputs):
+            return tuple(dim for x in inputs for dim in self._dims(x))
+        self.require(axis in (1, -3), "joining along anything but the channels")
+        return self._node(ops.Concat(), *inputs)
+
+    def read_split(self, x: Node, widths: Node, *, axis: int = 0) -> list[Node]:
+        self.require(axis in (1, -3), "splitting anything but the channels")
+        bounds = [*accumulate(self._dims(widths), initial=0)]
+        fits = len(bounds) == self._outputs + 1 and x.type.shape[1:2] == (bounds[-1],)
+        self.require(fits, "a split that does not fit its input")
+        return [self._node(ops.Slice(start, stop), x) for start, stop in pairwise(bounds)]
+
+    def _node(self, op: Op, *inputs: Node) -> Node:
+        try:
+            return make_node(self.name, op, *inputs)
+        except InvalidGraphError as error:
+            raise UnsupportedNodeError(self.name, str(error)) from error
+
+    def _constant(self, values: NDArray[Any]) -> Node:
+        return self._node(ops.Constant(values))
+
+    def _dims(self, value: Any) -> tuple[Any, ...]:
+        """Return a list of sizes or axes, which is a constant or comes from a Shape node."""
+        if isinstance(value, tuple):
+            return value
+        known = isinstance(value.op, ops.Constant) and value.type.dtype == "int64"
+        self.require(known, "a size or an axis that is computed")
+        return tuple(value.op.values.ravel().tolist())
+
+    def _square_window(self, attributes: dict[str, Any]) -> tuple[int, int]:
+        """Return the size and stride of a window that is padded by half its size."""
+        size, stride = [*attributes["kernel_shape"], 0][0], [*attributes.get("strides", ()), 1][0]
+        self.require(isinstance(size, int) and size % 2 and stride > 0, "a window of this size")
+        self._require_defaults(
+            {"pads": [0] * 4} | attributes,
+            kernel_shape=[size] * 2,
+            strides=[stride] * 2,
+            pads=[size // 2] * 4,
+            dilations=[1, 1],
+            auto_pad=b"NOTSET",
+            ceil_mode=0,
+        )
+        return size, stride
+
+    def _require_defaults(self, attributes: dict[str, Any], **supported: object) -> None:
+        for key, value in attributes.items():
+            text = value.decode(errors="replace") if isinstance(value, bytes) else value
+            self.require(value == supported.get(key), f"{self._kind} with {key} {text}")

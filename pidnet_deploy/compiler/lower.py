@@ -1,0 +1,153 @@
+"""Lowering: each map that fusion stores becomes a buffer, and the steps that fill it."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+
+from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.compiler import ops
+from pidnet_deploy.compiler.from_onnx import from_onnx
+from pidnet_deploy.compiler.ir import Graph, Node, QuantParams, UnsupportedNodeError, make_node
+from pidnet_deploy.compiler.passes import run_passes
+from pidnet_deploy.compiler.passes.constants import evaluate
+from pidnet_deploy.compiler.passes.fusion import choose_stored
+from pidnet_deploy.compiler.steps import Buffer, ConvSpec, Program, Step, View
+from pidnet_deploy.compiler.terms import Access, Output, Term
+
+_PROBE_SIZE = (10_007, 10_009)  # so large that two strides give two sizes
+
+
+def compile_program(onnx_graph: onnx.GraphProto, card: Card, lanes: int) -> Program:
+    """Return the steps of a graph that ends at the logits, for kernels with vectors of `lanes`."""
+    graph = from_onnx(onnx_graph)
+    output, size = graph.output, card.size or _PROBE_SIZE
+    expected = card.batch or 1, len(card.classes), *card.logits_size(size)
+    if output.type.resolve((1, *size)) != expected or output.type.dtype != "float32":
+        raise UnsupportedNodeError(output.name, f"{output.type} is not the card's shape of logits")
+    return lower(run_passes(graph, lanes), len(card.classes))
+
+
+def lower(graph: Graph, classes: int) -> Program:
+    """Return the steps of a graph that has been through the passes."""
+    graph = Graph.of(*graph.nodes, make_node(graph.output.name, ops.ToFloat(), graph.output))
+    stored, steps = choose_stored(graph), []
+    views: dict[Node, View] = {}
+    for node in filter(stored.__contains__, graph.nodes):
+        if isinstance(node.op, ops.Slice):
+            buffer, start, _ = views[node.inputs[0]]
+            views[node] = View(buffer, start + node.op.start, node.type.channels)
+            continue
+        buffer = Buffer(node.name, node.type)
+        if isinstance(node.op, ops.Image):
+            image, mean = buffer, np.array(node.op.mean, np.float32)
+        else:
+            steps += [StepBuilder(views).build(parts) for parts in _kernels(node, buffer, views)]
+        views[node] = View(buffer, 0, node.type.channels)
+    return Program(image, mean, steps, classes)
+
+
+def _kernels(node: Node, buffer: Buffer, views: dict[Node, View]) -> list[dict[View, Node]]:
+    """Divide a concatenation among kernels. Parts with no conv share one, and so their work."""
+
+    def has_conv(x: Node) -> bool:
+        return x not in views and (isinstance(x.op, ops.Conv) or any(map(has_conv, x.inputs)))
+
+    kernels: dict[object, dict[View, Node]] = defaultdict(dict)
+    start = 0
+    for part in node.inputs if node.op == ops.Concat() else [node]:
+        view = View(buffer, start, part.type.channels)
+        kernels[view if has_conv(part) else view.channels][view] = part
+        start += view.channels
+    return [*kernels.values()]
+
+
+class StepBuilder:
+    """Builds one step: numbers its operands, and turns its nodes into terms."""
+
+    def __init__(self, views: dict[Node, View]) -> None:
+        self._views = views  # of the nodes that earlier steps have stored
+        self._operands: list[View | NDArray[Any]] = []
+        self._terms: dict[Node, Term] = {}
+        self._conv: ConvSpec | None = None
+
+    def build(self, parts: dict[View, Node]) -> Step:
+        """Return the step that stores each node in its view."""
+        targets = [self._access(view) for view in parts]
+        terms = [self._encoded(node, view.buffer.type.quant) for view, node in parts.items()]
+        return Step(tuple(self._operands), tuple(map(Output, targets, terms)), self._conv)
+
+    def _term(self, node: Node) -> Term:
+        if node not in self._terms:
+            self._terms[node] = self._translate(node)
+        return self._terms[node]
+
+    def _translate(self, node: Node) -> Term:
+        if node in self._views:
+            return self._read(Term("load"), node)
+        match node.op:
+            case ops.Constant(values):
+                return self._constant(values)
+            case ops.Conv(stride):
+                return self._conv_sums(node, stride)
+            case ops.Resize():
+                return self._read(Term("resize"), node.inputs[0])
+            case ops.AveragePool(window, stride):
+                return self._read(Term("pool", size=window, stride=stride), node.inputs[0])
+        args = tuple(map(self._term, node.inputs))
+        match node.op:
+            case ops.Elementwise(kind):
+                return Term(kind, args)
+            case ops.ChannelSum():
+                return Term("channel_sum", args, size=node.inputs[0].type.channels)
+            case ops.Quantize(QuantParams(scale, zero_point)):  # not stored, and so not rounded
+                bounds = (self._constant(scale * (byte - zero_point)) for byte in (0, 255))
+                return Term("clamp", (*args, *bounds))
+            case ops.ToFloat():
+                return args[0]
+        raise AssertionError(f"the passes left {node}")
+
+    def _conv_sums(self, node: Node, stride: int) -> Term:
+        x, *parameters = node.inputs
+        weights, bias, *scales = (evaluate(parameter, node) for parameter in parameters)
+        source = self._access(self._views[x])
+        _, inputs, size, _ = weights.shape
+        self._conv = ConvSpec(source, self._slot(weights), inputs, size, stride)
+        sums = Term("conv")
+        if quant := x.type.quant:  # the kernel multiplies the bytes, with their zero point in them
+            scale = scales[0] * quant.scale
+            bias = bias - scale * quant.zero_point * weights.sum((1, 2, 3), np.int64)
+            sums = Term("mul", (sums, self._constant(scale)))
+        return Term("add", (sums, self._constant(bias)))
+
+    def _read(self, leaf: Term, node: Node) -> Term:
+        """Return the real values that a leaf reads from a stored node."""
+        term = leaf._replace(source=self._access(self._views[node]))
+        if quant := node.type.quant:
+            if quant.zero_point:
+                term = Term("sub", (term, self._constant(quant.zero_point)))
+            term = Term("mul", (term, self._constant(quant.scale)))
+        return term
+
+    def _encoded(self, node: Node, quant: QuantParams | None) -> Term:
+        """Return the term to store. Storing a byte rounds and clamps it, as `Quantize` would."""
+        if quant is None:
+            return self._term(node)
+        redundant = [ops.Quantize(quant), *([] if quant.zero_point else [ops.Elementwise("relu")])]
+        while node not in self._views and node.op in redundant:
+            node = node.inputs[0]
+        term = Term("mul", (self._term(node), self._constant(1 / quant.scale)))
+        return Term("add", (term, self._constant(quant.zero_point))) if quant.zero_point else term
+
+    def _constant(self, values: ArrayLike) -> Term:
+        flat = np.asarray(values, np.float32).ravel()
+        return Term("scalar" if len(flat) == 1 else "per_channel", source=Access(self._slot(flat)))
+
+    def _access(self, view: View) -> Access:
+        return Access(self._slot(view), view.buffer.type.channels, view.buffer.itemsize)
+
+    def _slot(self, operand: View | NDArray[Any]) -> int:
+        self._operands.append(operand)
+        return len(self._operands) - 1

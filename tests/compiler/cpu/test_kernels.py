@@ -1,0 +1,88 @@
+"""The CPU's kernels against ONNX Runtime: each at odd shapes, and then in random graphs."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from pidnet_deploy.compiler.cpu.model import CpuModel
+from pidnet_deploy.compiler.cpu.target import host
+from pidnet_deploy.compiler.cpu.workspace import Workspace
+from pidnet_deploy.compiler.ir import UnsupportedNodeError
+from pidnet_deploy.core.workers import Workers
+from tests.compiler.cases import CASES, case_graph
+from tests.compiler.graphs import (
+    GraphWriter,
+    assert_close,
+    assert_close_but_for_rounding,
+    random_graph,
+    random_images,
+    run_onnxruntime,
+)
+from tests.support import AVX2, needs_native
+
+pytestmark = needs_native
+needs_vnni = pytest.mark.skipif(not host().vnni, reason="needs VNNI")
+SIZES = (1, 1), (2, 67), (37, 5), (43, 53)
+
+
+def compare(graph, card, target=None, check=assert_close, sizes=SIZES):
+    """Return the kinds of kernel that ran."""
+    model = CpuModel(graph, card, target or host())
+    with closing(Workers(3)) as workers:
+        for size in sizes:
+            workspace, images = Workspace(model, size, 3), random_images(size, 2)
+            # The second image finds the first one's values in every buffer.
+            found = [workspace.run(image, workers).transpose(2, 0, 1).copy() for image in images]
+            check(np.stack(found), run_onnxruntime(graph, images))
+    return {type(kernel).__name__ for kernel in model.kernels}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_kernel_at_odd_shapes(name):
+    kernels = compare(*case_graph(name))
+    assert ("Stem" in kernels) == (name == "stem") != ("CopyImage" in kernels)
+    assert ("Winograd" in kernels) == (name in ("residual", "pyramid", "gates"))
+
+
+def test_narrower_vectors():
+    assert compare(*case_graph("attention"), AVX2) == {"CopyImage", "Direct", "Pointwise"}
+
+
+def int8_graph(stride):
+    writer = GraphWriter(byte_image=True)
+    x = writer.quantize(writer.conv(writer.image, 5, stride=stride, int8=True))
+    x = writer.quantize(writer.conv(x, 37, stride=2, int8=True), zero=np.uint8(0))
+    writer.conv(writer.split(x, 17, 20)[1], 3, int8=True)
+    return writer.finish()
+
+
+@needs_vnni
+@pytest.mark.parametrize("stride", [1, 2])
+def test_int8_convs_at_odd_shapes(stride):
+    kernels = compare(*int8_graph(stride), check=assert_close_but_for_rounding)
+    assert kernels == {"Direct", "Stem" if stride == 2 else "CopyImage"}
+
+
+def test_int8_is_refused_without_vnni():
+    with pytest.raises(UnsupportedNodeError, match="INT8 needs VNNI"):
+        CpuModel(*int8_graph(2), AVX2)
+
+
+def test_a_range_that_is_not_stored_still_clamps():
+    writer = GraphWriter()
+    narrow = writer.quantize(writer.conv(writer.image, 5), 1e-4, np.uint8(55))
+    writer.map("Add", narrow, np.float32(1))
+    compare(*writer.finish())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs(seed):
+    size = (19, 26)
+    compare(*random_graph(seed, size=size if seed % 2 else None), sizes=[size])
+
+
+@needs_vnni
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_random_int8_graphs(seed):
+    compare(*random_graph(seed, int8=True), check=assert_close_but_for_rounding, sizes=[(19, 26)])

@@ -1,0 +1,56 @@
+"""The meaning of the compiler's operators, in plain torch, to check each pass against."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from pidnet_deploy.compiler import ops
+
+
+def interpret(graph, images):
+    values = {}
+    for node in graph.nodes:
+        shape = node.type.resolve(images.shape[:3])
+        values[node] = _compute(node, [values[x] for x in node.inputs], shape, images)
+        assert values[node].shape == shape, node
+    return values[graph.output].numpy()
+
+
+def _compute(node, inputs, shape, images):
+    match node.op, inputs:
+        case ops.Image(type=kind, mean=mean), _:
+            scale, zero = kind.quant or (1, np.float32(mean))
+            return torch.tensor((images.astype(np.float32) - zero) * scale).permute(0, 3, 1, 2)
+        case ops.Input(), _:
+            return torch.tensor(images)
+        case ops.Constant(values), _:
+            return torch.tensor(values)
+        case ops.ToFloat(), [x]:
+            return x.float()
+        case ops.Transpose(axes), [x]:
+            return x.permute(axes)
+        case ops.QuantizeLinear(), [x, scale, zero]:
+            limits = torch.iinfo(zero.dtype)
+            return ((x / scale).round() + zero).clamp(limits.min, limits.max).to(zero.dtype)
+        case ops.DequantizeLinear(), [x, scale, zero]:
+            along = (-1, 1, 1, 1) if scale.ndim else ()
+            return (x.float() - zero.reshape(along)) * scale.reshape(along)
+        case ops.Quantize((scale, zero)), [x]:
+            return (((x / scale).round() + zero).clamp(0, 255) - zero) * scale
+        case ops.Elementwise(kind), _:
+            return getattr(torch, kind)(*inputs)
+        case ops.Conv(stride, groups), [x, weights, bias, *scales]:
+            weights = weights * scales[0].view(-1, 1, 1, 1) if scales else weights
+            return functional.conv2d(x, weights, bias, stride, weights.shape[2] // 2, 1, groups)
+        case ops.AveragePool(0), [x]:
+            return x.mean((2, 3), True)
+        case ops.AveragePool(window, stride), [x]:
+            return functional.avg_pool2d(x, window, stride, window // 2)
+        case ops.Resize(), [x]:
+            return functional.interpolate(x, shape[2:], mode="bilinear")
+        case ops.ChannelSum(), [x]:
+            return x.sum(1, True)
+        case ops.Slice(start, stop), [x]:
+            return x[:, start:stop]
+        case ops.Concat(), _:
+            return torch.cat(inputs, 1)
