@@ -22,34 +22,33 @@ from benchmarks.interfaces import command
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
-from pidnet_deploy.models.network import PIDNet
-from pidnet_deploy.models.variants import VARIANTS
+from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.batches import Batches
 from pidnet_deploy.training.distributed import Distributed
-from pidnet_deploy.training.learner import Learner
 from pidnet_deploy.training.recipe import resolve_recipe
 from pidnet_deploy.training.tasks import Segmentation
+from pidnet_deploy.training.trainer import Trainer
 
 RECIPE = resolve_recipe("camvid-segnet")
 VOID = 11
 
 
 def ours(camvid: Path, mixed: bool) -> tuple[str, Callable[[], object]]:
-    recipe, team = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Distributed("cpu")
-    task = Segmentation(recipe, VARIANTS["s"], camvid, "cpu", False)
-    learner, steps = Learner(task.build(), task, recipe, team), 10**5
-    batches = enumerate(Batches(task, recipe, team).between(0, steps))
+    recipe, dist = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Distributed("cpu")
+    task = Segmentation(recipe, find_variant("s"), camvid, "cpu", False)
+    trainer, steps = Trainer(task.build(), task, recipe, dist), 10**5
+    batches = enumerate(Batches(task, recipe, dist).between(0, steps))
 
     def step() -> None:
         number, batch = next(batches)
-        learner.step(batch, number, steps)
+        trainer.step(batch, number, steps)
 
-    return f"ours, {learner.precision.upper()}", step
+    return f"ours, {trainer.precision.upper()}", step
 
 
 def authors_way(camvid: Path) -> Callable[[], object]:
     """FP32 and NCHW, with three full-size float heads and a full sort in OHEM."""
-    model, rng = PIDNet(VARIANTS["s"], VOID).train(), np.random.default_rng(0)
+    model, rng = find_variant("s").build(VOID).train(), np.random.default_rng(0)
     optimiser = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=5e-4)
     samples, crop = itertools.cycle(open_dataset(camvid, "train").samples), RECIPE.crop
 

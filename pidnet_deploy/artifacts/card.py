@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from pidnet_deploy.artifacts.card_v1 import migrate
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.limits import check_class_count, check_size
 
@@ -19,6 +20,7 @@ DEFAULT_SIZE = (1024, 2048)
 
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Positive = Annotated[float, Meta(gt=0)]
+Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][\w.-]{0,63}\Z")]  # safe in a file's name
 Colour = tuple[Byte, Byte, Byte]
 Size = tuple[int, int]  # height, width
 Shape = tuple[int, int, int]  # batch, height, width
@@ -57,20 +59,11 @@ class Weights(Struct, frozen=True):
         return "RANDOM weights (for timing only)" if self.random else self.name
 
 
-class Switches(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Changes to a variant, as in tables 2 and 3 of the paper. None keeps the variant's own."""
-
-    lateral: Literal["none", "add", "pag"] | None = None
-    fusion: Literal["add", "light-bag", "bag"] | None = None
-    pyramid: Literal["pappm", "dappm"] | None = None
-    widest_pool: bool | None = None  # the pyramid's 17/8 path
-
-
 class Calibration(Struct, frozen=True):
     """How an INT8 graph was made, and how it did on the images that were held out."""
 
     images: int
-    held_out: int  # with none, the one image's mirror image stands in
+    held_out: int  # 0 if there was one image; its mirror image is then used
     agreement: float
     miou_drop: float | None  # None without labels
     float_layers: tuple[str, ...]
@@ -80,10 +73,9 @@ class Calibration(Struct, frozen=True):
         others = f"{self.held_out} held out" if self.held_out else "its mirror image"
         drop = "" if self.miou_drop is None else f", and mIoU changes by {-self.miou_drop:+.2f}"
         kept = f"\nNot quantised: {', '.join(self.float_layers)}." if self.float_layers else ""
-        return (
-            f"Calibrated on {self.images} image{'s' * (self.images != 1)}. On {others},"
-            f" {self.agreement:.2%} of pixels agree with FP32{drop}.{kept}"
-        )
+        images = "1 image" if self.images == 1 else f"{self.images} images"
+        agreement = f"{self.agreement:.2%} of pixels agree with FP32"
+        return f"Calibrated on {images}. On {others}, {agreement}{drop}.{kept}"
 
 
 class Plan(Struct, frozen=True):
@@ -103,10 +95,12 @@ class Card(Struct, frozen=True, kw_only=True):
     """All that is needed to run an artefact and to read its output."""
 
     format_version: int = FORMAT_VERSION
-    architecture: str = "pidnet"
-    variant: str
-    output_stride: int = 8  # the logits have the input's size divided by this, rounded up
-    align_corners: bool = True  # in the bilinear upsampling from the logits to the mask
+    architecture: Name
+    variant: Name  # a preset of the architecture, or "custom"
+    title: Name  # the two together, for people
+    config: Annotated[dict[str, Any], Meta(min_length=1)]  # only `models` interprets it
+    output_stride: Annotated[int, Meta(ge=1, le=256)]  # input pixels for each logit, along a side
+    align_corners: bool  # in the bilinear upsampling from the logits to the mask
     classes: tuple[str, ...]
     palette: tuple[Colour, ...]
     classes_assumed: bool | None = None  # the weights named none; None where that was not recorded
@@ -117,7 +111,6 @@ class Card(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     output: Output = "logits"  # what the graph computes beside the logits
     weights: Weights
-    network: Switches = Switches()
     recipe: dict[str, Any] | None = None  # of the run that trained it
     calibration: Calibration | None = None
     plan: Plan | None = None
@@ -131,18 +124,13 @@ class Card(Struct, frozen=True, kw_only=True):
         )
 
     def logits_size(self, size: Size) -> Size:
-        """Return the size of the network's output for an input size."""
+        """Return the size of the network's output for an input size. It is rounded up."""
         return -(-size[0] // self.output_stride), -(-size[1] // self.output_stride)
-
-    @property
-    def title(self) -> str:
-        """Name the network for people."""
-        return f"PIDNet-{self.variant.upper()}"
 
     @property
     def file_stem(self) -> str:
         """Name the network in a file's name."""
-        return f"pidnet_{self.variant}"
+        return file_stem(self.title)
 
     def to_json(self) -> str:
         """Return the text that is stored."""
@@ -183,19 +171,26 @@ def parse_card(text: str, source: object) -> Card:
     """Read a stored card. `source` names its file in errors."""
     try:
         version = msgspec.json.decode(text, type=_Versioned).format_version
-        if 1 <= version <= FORMAT_VERSION:
-            return replace(msgspec.json.decode(text, type=Card), format_version=FORMAT_VERSION)
+        if version == 1:
+            return msgspec.convert(migrate(msgspec.json.decode(text)), Card)
+        if version == FORMAT_VERSION:
+            return msgspec.json.decode(text, type=Card)
     except (msgspec.DecodeError, RecursionError, PidnetError) as error:
         raise PidnetError(f"the card of {source} is damaged: {error}") from error
     raise PidnetError(
-        f"the card of {source} has format version {version}, and this release reads version"
-        f" {FORMAT_VERSION}; upgrade pidnet-deploy"
+        f"the card of {source} has format version {version}, and this release reads versions"
+        f" 1 to {FORMAT_VERSION}; upgrade pidnet-deploy"
     )
 
 
 def stored_card(metadata: Mapping[str, str], source: object) -> Card | None:
     """Return the card in ONNX or safetensors metadata, if there is one."""
     return parse_card(metadata[METADATA_KEY], source) if METADATA_KEY in metadata else None
+
+
+def file_stem(title: str) -> str:
+    """Turn a network's title into the start of a file's name: Net-S gives net_s."""
+    return title.lower().replace("-", "_", 1)
 
 
 def format_size(size: tuple[int, ...]) -> str:

@@ -7,9 +7,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
-from pidnet_deploy.artifacts.binary import add_background_logit
 from pidnet_deploy.artifacts.card import METADATA_KEY, Card, stored_card
 from pidnet_deploy.artifacts.classes import as_binary
+from pidnet_deploy.artifacts.one_output import add_background_logit
 from pidnet_deploy.core.errors import PidnetError, summary
 
 IMAGE, LOGITS = "image", "logits"

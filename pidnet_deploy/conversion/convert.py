@@ -7,17 +7,15 @@ from msgspec.structs import replace
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.onnx_file import IMAGE, IR_VERSION, LOGITS, OPSET, declare
 from pidnet_deploy.conversion.builder import Builder
-from pidnet_deploy.conversion.graph import rename
+from pidnet_deploy.conversion.graph import UseDef, rename
 from pidnet_deploy.conversion.translate import translate
 from pidnet_deploy.core.version import VERSION
-from pidnet_deploy.models.fusion import fold_input_scale, fuse
-from pidnet_deploy.models.network import PIDNet
+from pidnet_deploy.models.fusion import fuse
+from pidnet_deploy.models.network import Network
 
 
-def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
+def network_graph(model: Network, card: Card) -> onnx.ModelProto:
     """Return the fused FP32 graph from uint8 images to the logits."""
-    fused = fuse(model)
-    fold_input_scale(fused)
     result = onnx.helper.make_model(
         onnx.GraphProto(name=card.file_stem),
         ir_version=IR_VERSION,
@@ -27,11 +25,25 @@ def network_graph(model: PIDNet, card: Card) -> onnx.ModelProto:
     )
     builder = Builder(result.graph)
     x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
-    # While the channels are still last, so that runtimes fold the transpose into the first conv.
+    # The mean is subtracted in NHWC, so that runtimes fold the transpose into the first conv.
     # A whole row of means lets them subtract in long runs.
     means = np.tile(255 * np.array(card.mean), (card.size[1] if card.size else 1, 1))
     x = builder.op("Sub", "input.centred", x, builder.constant("input.mean", means))
     x = builder.op("Transpose", "input.planes", x, perm=[0, 3, 1, 2])
-    rename(result.graph, translate(fused, builder, x), LOGITS)
+    rename(result.graph, translate(fuse(model), builder, x), LOGITS)
+    fold_input_scale(result.graph, x, model.card)
     declare(result, replace(card, output="logits", precision="fp32"))
     return result
+
+
+def fold_input_scale(graph: onnx.GraphProto, pixels: str, card: Card) -> None:
+    """Move the division by `255 * std` into the convs that read the centred pixels.
+
+    The mean cannot be folded as well: those convs pad with zeros after normalisation.
+    """
+    use_def = UseDef(graph)
+    for conv in use_def.users[pixels]:
+        if conv.op_type != "Conv":
+            raise NotImplementedError(f"{conv.name} reads the image, which only a conv may")
+        weight = use_def.constant(conv.input[1])
+        use_def.set_constant(conv.input[1], weight / (255 * np.array(card.std))[:, None, None])

@@ -24,20 +24,22 @@ def relabel_opset(model: onnx.ModelProto, version: int) -> None:
 
 
 def sort(graph: onnx.GraphProto) -> None:
-    """Put every node after those that it reads."""
-    maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    reads = {n: [maker[x] for x in node.input if x in maker] for n, node in enumerate(graph.node)}
+    """Sort the nodes topologically."""
+    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    reads = {
+        n: [producer[x] for x in node.input if x in producer] for n, node in enumerate(graph.node)
+    }
     nodes = [copy.deepcopy(graph.node[n]) for n in TopologicalSorter(reads).static_order()]
     del graph.node[:]
     graph.node.extend(nodes)
 
 
 class UseDef:
-    """Who makes and who uses each value, at the time of asking."""
+    """Each value's producer and users, as they were when this was made. Shape is not a user."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.maker = {name: node for node in graph.node for name in node.output}
+        self.producer = {name: node for node in graph.node for name in node.output}
         self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in graph.node:
             for name in node.input if node.op_type != "Shape" else ():
@@ -46,6 +48,10 @@ class UseDef:
     def constant(self, name: str) -> NDArray[Any]:
         """Return an initializer's values."""
         return onnx.numpy_helper.to_array(self.constants[name])
+
+    def set_constant(self, name: str, values: NDArray[Any]) -> None:
+        """Replace the values of an FP32 initializer."""
+        self.constants[name].CopyFrom(onnx.numpy_helper.from_array(values.astype("float32"), name))
 
 
 def rename(graph: onnx.GraphProto, old: str, new: str) -> None:

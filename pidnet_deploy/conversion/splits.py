@@ -15,7 +15,7 @@ from pidnet_deploy.conversion.graph import UseDef, sort
 
 def separate_convs(graph: GraphProto) -> None:
     """Give each output of a Split its own conv, in a float graph or in TensorRT's INT8 form."""
-    links, builder = UseDef(graph), Builder(graph)
+    use_def, builder = UseDef(graph), Builder(graph)
 
     def add_copy(node: NodeProto, inputs: list[str], index: int) -> str:
         name = builder.op(node.op_type, f"{node.name}.part{index}", *inputs)
@@ -24,18 +24,18 @@ def separate_convs(graph: GraphProto) -> None:
 
     def weight_rows(name: str, rows: slice, index: int) -> str:
         """Take some output channels of a constant, or of the Q and DQ nodes that round one."""
-        if name in links.constants:
-            values = links.constant(name)
+        if name in use_def.constants:
+            values = use_def.constant(name)
             return builder.constant(f"{name}.part{index}", values[rows], values.dtype)
-        node = links.maker[name]
+        node = use_def.producer[name]
         return add_copy(node, [weight_rows(x, rows, index) for x in node.input], index)
 
     for split in [node for node in graph.node if node.op_type == "Split"]:
-        last = links.maker[split.input[0]]
-        conv = links.maker[last.input[0]] if last.op_type == "Relu" else last
+        last = use_def.producer[split.input[0]]
+        conv = use_def.producer[last.input[0]] if last.op_type == "Relu" else last
         if conv.op_type != "Conv" or any(a.name == "group" and a.i > 1 for a in conv.attribute):
             continue
-        bounds = accumulate(links.constant(split.input[1]).tolist(), initial=0)
+        bounds = accumulate(use_def.constant(split.input[1]).tolist(), initial=0)
         for index, (start, stop) in enumerate(pairwise(bounds)):
             weights = [weight_rows(name, slice(start, stop), index) for name in conv.input[1:]]
             part = add_copy(conv, [conv.input[0], *weights], index)

@@ -1,6 +1,6 @@
 """The fused network's forward pass, traced with torch.fx and written as ONNX nodes.
 
-The network uses a dozen operators. Writing them directly takes a fraction of a second where
+Our networks use a dozen operators. Writing them directly takes a fraction of a second where
 torch.onnx.export takes several, holds for every input size, and names each node after its layer.
 """
 
@@ -17,6 +17,7 @@ _ELEMENTWISE: dict[object, str] = {
     operator.add: "Add",
     operator.sub: "Sub",
     operator.mul: "Mul",
+    "relu": "Relu",
     "relu_": "Relu",
     "sigmoid": "Sigmoid",
 }
@@ -76,7 +77,8 @@ def _layer(builder: Builder, name: str, layer: nn.Module, x: str) -> str:
 
 
 def _call(builder: Builder, node: fx.Node, args: Any, options: Any) -> Any:
-    scope = next(reversed(node.meta["nn_module_stack"].values()))[0]
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    scope = modules[-1] if modules else "network"
     target = node.target
     if target in _ELEMENTWISE:
         kind = _ELEMENTWISE[target]

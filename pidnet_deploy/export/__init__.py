@@ -20,7 +20,7 @@ from pidnet_deploy.data.layouts import Dataset, open_calibration
 from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:
-    from pidnet_deploy.models.network import PIDNet
+    from pidnet_deploy.models.network import Network
 
 _MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 
@@ -38,7 +38,7 @@ class Exported:
 
 
 def export_onnx(
-    weights: PathLike | PIDNet = PACKAGED,
+    weights: PathLike | Network = PACKAGED,
     path: PathLike | None = None,
     *,
     variant: str | None = None,
@@ -117,7 +117,7 @@ def export_onnx(
     return Exported(path, card, error)
 
 
-def _detached(model: PIDNet, classes: ClassList | None) -> PIDNet:
+def _detached(model: Network, classes: ClassList | None) -> Network:
     from pidnet_deploy.models.checkpoints import present_weights
 
     check_model(model)

@@ -12,12 +12,12 @@ from pidnet_deploy.evaluation.gate import GATES
 from pidnet_deploy.evaluation.output_check import follows_from_logits
 from pidnet_deploy.evaluation.session import open_session
 from pidnet_deploy.imaging.scene import street_scene
-from pidnet_deploy.models.network import PIDNet, normalise
+from pidnet_deploy.models.network import Network, normalise
 
 _DYNAMIC_SIZES = ((192, 256), (129, 203))
 
 
-def check_against(model: PIDNet, graph: bytes, card: Card) -> float:
+def check_against(model: Network, graph: bytes, card: Card) -> float:
     """Run a graph beside the unfused model, and return the relative error of its logits."""
     # A network that has had little training is so unsure that rounding alone changes its masks.
     gate = replace(GATES[card.precision], min_agreement=0, max_class_loss=None)

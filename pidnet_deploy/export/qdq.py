@@ -31,21 +31,21 @@ class Pair(NamedTuple):
 
 def pairs(graph: GraphProto) -> list[Pair]:
     """List the quantised activations."""
-    links = UseDef(graph)
+    use_def = UseDef(graph)
     return [
         Pair(node, user)
         for node in graph.node
-        if node.op_type == "QuantizeLinear" and node.input[0] not in links.constants
-        for user in links.users[node.output[0]]
+        if node.op_type == "QuantizeLinear" and node.input[0] not in use_def.constants
+        for user in use_def.users[node.output[0]]
     ]
 
 
 def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
     """Leave these activations in float."""
-    links = UseDef(graph)
+    use_def = UseDef(graph)
     for pair in unwanted:
         source, output = pair.quantise.input[0], pair.output
-        if _is_relu(links, pair):
+        if _is_relu(use_def, pair):
             pair.dequantise.CopyFrom(helper.make_node("Relu", [source], [output], output))
         else:
             pair.dequantise.output[0] = f"{output}.unused"
@@ -53,22 +53,22 @@ def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
     prune(graph)
 
 
-def _is_relu(links: UseDef, pair: Pair) -> bool:
+def _is_relu(use_def: UseDef, pair: Pair) -> bool:
     """Say whether a pair does a ReLU's work, by starting its range at zero."""
-    zero = links.constant(pair.quantise.input[2])
-    already = links.maker[pair.quantise.input[0]].op_type == "Relu"
+    zero = use_def.constant(pair.quantise.input[2])
+    already = use_def.producer[pair.quantise.input[0]].op_type == "Relu"
     return bool(zero.dtype == np.uint8 and zero == 0 and not already)
 
 
 def _keep_conv_inputs(graph: GraphProto) -> None:
     """Keep only the pairs on the input of an INT8 conv, and on the skip input of its addition."""
-    links = UseDef(graph)
+    use_def = UseDef(graph)
 
     def is_int8_conv(node: NodeProto) -> bool:
-        return node.op_type == "Conv" and node.input[1] in links.maker
+        return node.op_type == "Conv" and node.input[1] in use_def.producer
 
     def origin(name: str) -> NodeProto:
-        while (node := links.maker[name]).op_type in ("QuantizeLinear", "DequantizeLinear"):
+        while (node := use_def.producer[name]).op_type in ("QuantizeLinear", "DequantizeLinear"):
             name = node.input[0]
         return node
 
@@ -78,7 +78,7 @@ def _keep_conv_inputs(graph: GraphProto) -> None:
         return is_int8_conv(user)
 
     unwanted = [
-        p for p in pairs(graph) if not any(wanted(p, user) for user in links.users[p.output])
+        p for p in pairs(graph) if not any(wanted(p, user) for user in use_def.users[p.output])
     ]
     bypass(graph, unwanted)
 
@@ -88,28 +88,28 @@ def to_tensorrt_form(graph: GraphProto) -> None:
     _keep_conv_inputs(graph)
     builder = Builder(graph)
     _quantise_pixels_as_floats(graph, builder)
-    links = UseDef(graph)
+    use_def = UseDef(graph)
     zero = builder.constant("int8.zero", 0, np.int8)
     for pair in pairs(graph):
         name = pair.output
-        scale, old_zero = (links.constant(parameter) for parameter in pair.quantise.input[1:])
+        scale, old_zero = (use_def.constant(parameter) for parameter in pair.quantise.input[1:])
         if old_zero.dtype == np.uint8:
-            if _is_relu(links, pair):
+            if _is_relu(use_def, pair):
                 pair.quantise.input[0] = builder.op("Relu", f"{name}.relu", pair.quantise.input[0])
             reach = max(int(old_zero), 255 - int(old_zero))
             signed = builder.constant(f"{name}.scale", scale * reach / 127)
             pair.quantise.input[1:] = pair.dequantise.input[1:] = [signed, zero]
 
     for node in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
-        if node.input[0] in links.constants:
-            steps, scale = links.constant(node.input[0]), links.constant(node.input[1])
+        if node.input[0] in use_def.constants:
+            steps, scale = use_def.constant(node.input[0]), use_def.constant(node.input[1])
             values = steps * scale.reshape(-1, *[1] * (steps.ndim - 1))
             floats = builder.constant(f"{node.output[0]}.float", values)
             if steps.dtype == np.int8:  # a weight, which every release takes through a Q
                 name = f"{node.output[0]}.int8"
                 node.input[0] = builder.op("QuantizeLinear", name, floats, *node.input[1:], axis=0)
             else:
-                for conv in links.users[node.output[0]]:
+                for conv in use_def.users[node.output[0]]:
                     conv.input[2] = floats
     sort(graph)
     prune(graph)
@@ -118,9 +118,9 @@ def to_tensorrt_form(graph: GraphProto) -> None:
 
 def _quantise_pixels_as_floats(graph: GraphProto, builder: Builder) -> None:
     """TensorRT reads uint8 only through a Cast."""
-    links = UseDef(graph)
-    node = links.users[IMAGE][0]
+    use_def = UseDef(graph)
+    node = use_def.users[IMAGE][0]
     if node.op_type == "DequantizeLinear":
         x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
-        zero = builder.constant("input.zero", links.constant(node.input[2]))
+        zero = builder.constant("input.zero", use_def.constant(node.input[2]))
         node.CopyFrom(helper.make_node("Sub", [x, zero], node.output, node.name))

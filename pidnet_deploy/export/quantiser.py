@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import numpy_helper
 
 from pidnet_deploy.artifacts.onnx_file import IMAGE, LOGITS, prune
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.core.errors import PidnetError, require
+from pidnet_deploy.export.blocks import input_path
 from pidnet_deploy.export.qdq import Pair, bypass, pairs
 from pidnet_deploy.export.rounding import round_weights
 
 _ZERO = 128  # the pixel value that stands for the mean
+_OPERATORS = ["Conv", "Add", "Relu", "Split"]  # that are quantised, in the order that runtimes fuse
 
 
 class Quantiser:
@@ -40,16 +41,13 @@ class Quantiser:
     def quantise(self, convs: Collection[str]) -> onnx.ModelProto:
         """Return a copy in which these convs, and the additions after them, are INT8."""
         model, ranges = copy.deepcopy(self._float), copy.deepcopy(self._ranges)
-        links = UseDef(model.graph)
+        use_def = UseDef(model.graph)
         for node in model.graph.node:
             if node.name in convs:
-                rounded = round_weights(links.constant(node.input[1]))
-                links.constants[node.input[1]].CopyFrom(
-                    numpy_helper.from_array(rounded, node.input[1])
-                )
-        first = self.convs[0] in convs
+                use_def.set_constant(node.input[1], round_weights(use_def.constant(node.input[1])))
+        first = all(conv.name in convs for conv in input_path(use_def)[2])
         if first:
-            centred = _share_one_mean(model.graph)
+            centred = _fold_means_into_bias(model.graph)
             low, high = (np.array([value - _ZERO], np.float32) for value in (0, 255))
             ranges[centred] = self._tools.calibrate.TensorData(lowest=low, highest=high)
         types = self._tools.QuantType
@@ -61,9 +59,9 @@ class Quantiser:
                 weight_qType=types.QInt8,
                 activation_qType=types.QUInt8,
                 tensors_range=ranges,
-                nodes_to_quantize=_with_followers(model.graph, convs),
+                nodes_to_quantize=_with_fused_nodes(model.graph, convs),
                 nodes_to_exclude=[],
-                op_types_to_quantize=["Conv", "Add", "Relu", "Split"],
+                op_types_to_quantize=_OPERATORS,
                 extra_options={},
             )
             quantiser.quantize_model()
@@ -72,7 +70,7 @@ class Quantiser:
         del result.metadata_props[:]
         del result.opset_import[1:]  # it declares its own domains, and uses none
         result.metadata_props.extend(self._float.metadata_props)
-        bypass(result.graph, _harmful_pairs(result.graph))
+        bypass(result.graph, _unwanted_pairs(result.graph))
         if first:
             _read_pixels_directly(result.graph)
         prune(result.graph)
@@ -88,12 +86,12 @@ class Quantiser:
                 onnx.save(self._float, Path(folder, "float.onnx"))
                 calibrator = self._tools.create_calibrator(
                     Path(folder, "float.onnx"),
-                    ["Conv", "Add", "Relu", "Split"],
+                    _OPERATORS,
                     augmented_model_path=str(Path(folder, "watched.onnx")),
                     # The mean of each image's extremes, so that one odd image sets no range.
                     extra_options={"moving_average": True},
                 )
-                # In its own session's order, every tensor lives until the end of a run.
+                # In the default execution order, every tensor lives until the end of a run.
                 options = self._runtime.SessionOptions()
                 options.execution_order = self._runtime.ExecutionOrder.PRIORITY_BASED
                 options.graph_optimization_level = (
@@ -119,14 +117,14 @@ def _quiet() -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
-def _with_followers(graph: onnx.GraphProto, convs: Collection[str]) -> list[str]:
+def _with_fused_nodes(graph: onnx.GraphProto, convs: Collection[str]) -> list[str]:
     """Add the residual additions, ReLUs and splits that a runtime fuses with these convs."""
-    links, names = UseDef(graph), []
+    use_def, names = UseDef(graph), []
     for node in graph.node:
         if node.name in convs:
             names.append(node.name)
-            for kind in ("Add", "Relu", "Split"):
-                users = links.users[node.output[0]]
+            for kind in _OPERATORS[1:]:
+                users = use_def.users[node.output[0]]
                 if (
                     len(users) == 1
                     and users[0].op_type == kind
@@ -137,8 +135,11 @@ def _with_followers(graph: onnx.GraphProto, convs: Collection[str]) -> list[str]
     return names
 
 
-def _harmful_pairs(graph: onnx.GraphProto) -> list[Pair]:
-    """Rounding the logits only moves the mask's edges. OpenVINO pads a pool of bytes wrongly."""
+def _unwanted_pairs(graph: onnx.GraphProto) -> list[Pair]:
+    """List the Q/DQ pairs on the logits and before average pools.
+
+    Rounding the logits only moves the mask's edges, and OpenVINO pads a uint8 pool wrongly.
+    """
     users = UseDef(graph).users
     return [
         pair
@@ -148,27 +149,25 @@ def _harmful_pairs(graph: onnx.GraphProto) -> list[Pair]:
     ]
 
 
-def _share_one_mean(graph: onnx.GraphProto) -> str:
-    """Move the three means into the first conv's bias, and return that conv's input.
+def _fold_means_into_bias(graph: onnx.GraphProto) -> str:
+    """Move the three means into the bias of each conv that reads the image, and return its input.
 
     The pixels then are the quantised input as they stand, with `_ZERO` as their zero point. Only
     the padding differs: it is that grey, in place of the mean colour.
     """
-    links = UseDef(graph)
-    conv = next(node for node in graph.node if node.op_type == "Conv")
-    centre, builder = next(node for node in graph.node if node.op_type == "Sub"), Builder(graph)
-    mean, weight, bias = map(links.constant, (centre.input[1], *conv.input[1:]))
-    shifted = bias + (weight * (_ZERO - mean[0, :, None, None])).sum((1, 2, 3))
-    conv.input[2] = builder.constant(conv.input[2], shifted)
-    centre.input[1] = builder.constant("input.zero", _ZERO)
-    return conv.input[0]
+    use_def = UseDef(graph)
+    (subtract, transpose, convs), builder = input_path(use_def), Builder(graph)
+    offset = _ZERO - use_def.constant(subtract.input[1])[0, :, None, None]
+    for conv in convs:
+        weight, *bias = map(use_def.constant, conv.input[1:])
+        shifted = sum(bias) + (weight * offset).sum((1, 2, 3))
+        conv.input[2:] = [builder.constant(conv.input[-1], shifted)]
+    subtract.input[1] = builder.constant("input.zero", _ZERO)
+    return transpose.output[0]
 
 
 def _read_pixels_directly(graph: onnx.GraphProto) -> None:
     """Write the cast and the subtraction as a DQ, which runtimes cancel against the Q after it."""
-    centre, quantise = (
-        next(node for node in graph.node if node.op_type == kind)
-        for kind in ("Sub", "QuantizeLinear")
-    )
-    inputs = [IMAGE, *quantise.input[1:]]
-    centre.CopyFrom(onnx.helper.make_node("DequantizeLinear", inputs, centre.output, centre.name))
+    subtract, _, (quantise, *_) = input_path(UseDef(graph))  # that Q is now before the convs
+    inputs, outputs = [IMAGE, *quantise.input[1:]], subtract.output
+    subtract.CopyFrom(onnx.helper.make_node("DequantizeLinear", inputs, outputs, subtract.name))

@@ -1,4 +1,4 @@
-"""The network and its weights. This module and `named` import no torch; the others do."""
+"""Networks and their weights. Looking up a variant and finding weights import no torch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pidnet_deploy.core.files import PathLike, output_path, write_bytes
 from pidnet_deploy.models.named import Source, locate, remember
 
 if TYPE_CHECKING:
-    from pidnet_deploy.models.network import PIDNet
+    from pidnet_deploy.models.network import Network
 
 
 def load_model(
@@ -20,8 +20,10 @@ def load_model(
     *,
     classes: ClassList | None = None,
     progress: bool = False,
-) -> PIDNet:
-    """Return a torch module in eval mode, from normalised NCHW images to logits at 1/8 size.
+) -> Network:
+    """Return a torch module in eval mode, from normalised NCHW images to logits.
+
+    The logits are smaller than the images by `model.card.output_stride`.
 
     Args:
         weights: A checkpoint, or one of the names "camvid", "cityscapes" and "random".
@@ -37,8 +39,8 @@ def load_model(
     return model
 
 
-def build_model(source: Source, classes: ClassList | None = None) -> PIDNet:
-    """Do the part of `load_model` that follows finding the weights."""
+def build_model(source: Source, classes: ClassList | None = None) -> Network:
+    """Parse weights that `locate` has found, and return their network."""
     require("torch", "export")
     require("safetensors", "export")
     from pidnet_deploy.models import checkpoints
@@ -46,7 +48,7 @@ def build_model(source: Source, classes: ClassList | None = None) -> PIDNet:
     return checkpoints.load(source, classes)
 
 
-def save_model(model: PIDNet, path: PathLike) -> None:
+def save_model(model: Network, path: PathLike) -> None:
     """Write a model from `load_model` as safetensors, with its card."""
     check_model(model)
     from pidnet_deploy.models import checkpoints

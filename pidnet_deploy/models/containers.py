@@ -17,8 +17,9 @@ from torch import Tensor
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES
 
+RUN_KEY = "pidnet_run"  # in the metadata of a training run's saved state
 # What training checkpoints pickle beside their tensors. None of it is ever imported or called.
-_BOOKKEEPING = (
+_IGNORED_GLOBALS = (
     *(
         f"numpy.{core}.multiarray.{name}"
         for core in ("core", "_core")
@@ -32,10 +33,10 @@ _BOOKKEEPING = (
     "pathlib.PosixPath",
     "pathlib.WindowsPath",
 )
-_allowing = threading.Lock()  # torch keeps one list of allowed names for the process
+_GLOBALS_LOCK = threading.Lock()  # torch keeps one list of allowed names for the process
 
 
-class _Inert:
+class _Placeholder:
     """Takes the place of a pickled object, and discards its contents."""
 
     def __init__(self, *args: object) -> None:
@@ -46,7 +47,7 @@ class _Inert:
 
 
 class Contents(NamedTuple):
-    """What is of use in a checkpoint."""
+    """The parts of a checkpoint that are used."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]  # safetensors'
@@ -111,9 +112,9 @@ def _check_sums(data: bytes, source: object) -> None:
 
 def _unpickle(data: bytes, source: object) -> Any:
     # torch keeps allowed objects in a set, so each name needs a class of its own.
-    stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), name) for name in _BOOKKEEPING]
+    allowed: list[Any] = [(type("Ignored", (_Placeholder,), {}), name) for name in _IGNORED_GLOBALS]
     try:
-        with _allowing, torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+        with _GLOBALS_LOCK, torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything

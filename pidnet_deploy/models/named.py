@@ -11,44 +11,12 @@ from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.files import PathLike, as_path, printable, read_bytes, replacing, sha256
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES
 from pidnet_deploy.core.progress import bar
-from pidnet_deploy.models.variants import find_variant
+from pidnet_deploy.models.architecture import CUSTOM, Download
+from pidnet_deploy.models.registry import ARCHITECTURES, DEFAULT_VARIANT, find_variant
 
-_OPENMMLAB = "https://download.openmmlab.com/mmsegmentation/v0.5"
-
-
-@dataclass(frozen=True)
-class Download:
-    """A published file."""
-
-    url: str
-    sha256: str  # whole, or the first digits where the publisher gives no more
-
-
-def _openmmlab(variant: str, stamp: str, digest: str) -> Download:
-    run = f"pidnet-{variant}_2xb6-120k_1024x1024-cityscapes"
-    return Download(f"{_OPENMMLAB}/pidnet/{run}/{run}_{stamp}-{digest}.pth", digest)
-
-
-DOWNLOADS = {
-    "cityscapes": {
-        "s": Download(
-            "https://qaihub-public-assets.s3.us-west-2.amazonaws.com"
-            "/qai-hub-models/models/pidnet/v2/PIDNet_S_Cityscapes_val.pt",
-            "b51aa935bdb64a0779d776f38267fd49f7cce59413910abbbf0a74934b3d7c01",
-        ),
-        "m": _openmmlab("m", "20230301_143452", "f9bcdbf3"),
-        "l": _openmmlab("l", "20230303_114514", "0783ca6b"),
-    },
-    "imagenet": {
-        variant: Download(
-            f"{_OPENMMLAB}/pretrain/pidnet/pidnet-{variant}_imagenet1k_20230306-{digest}.pth",
-            digest,
-        )
-        for variant, digest in (("s", "715e6273"), ("m", "39893c52"), ("l", "67889109"))
-    },
-}
 PACKAGED_FILE = Path(__file__).with_name("camvid_s.safetensors")
-NAMES = (PACKAGED, *DOWNLOADS, RANDOM)
+DOWNLOADED = dict.fromkeys(name for each in ARCHITECTURES for name in each.downloads)
+NAMES = (PACKAGED, *DOWNLOADED, RANDOM)
 IN_MEMORY = "a model in memory"
 
 
@@ -64,23 +32,25 @@ class Source:
 
 def locate(weights: PathLike, variant: str | None = None, *, progress: bool = False) -> Source:
     """Read a checkpoint, or fetch named weights."""
-    variant = variant and find_variant(variant).name
+    if variant and variant != CUSTOM:
+        variant = find_variant(variant).name
     name = weights.lower() if isinstance(weights, str) else None
     if name == RANDOM:
-        variant = variant or "s"
+        variant = find_variant(variant or DEFAULT_VARIANT).name
         return Source(Weights(RANDOM, sha256(f"{RANDOM} {variant}".encode())), variant, None, b"")
     if name == PACKAGED:
-        if variant not in (None, "s"):
+        if variant not in (None, DEFAULT_VARIANT):
             raise PidnetError(
-                f"the packaged weights are PIDNet-S only; for the variant {variant}, pass --weights"
-                " with a checkpoint, cityscapes or random"
+                f"the packaged weights are {find_variant(DEFAULT_VARIANT).title} only; for the"
+                f" variant {variant}, pass --weights with a checkpoint, cityscapes or random"
             )
         data = read_bytes(PACKAGED_FILE)
         return Source(Weights(PACKAGED, sha256(data)), variant, PACKAGED_FILE, data)
-    if name in DOWNLOADS:
-        if (variant or "s") not in DOWNLOADS[name]:
+    if name in DOWNLOADED:
+        preset = find_variant(variant or DEFAULT_VARIANT)
+        if not (download := preset.architecture.downloads.get(name, {}).get(preset.name)):
             raise PidnetError(f"there are no {name} weights for the variant {variant}")
-        file, data = _fetch(DOWNLOADS[name][variant or "s"], progress)
+        file, data = _fetch(download, progress)
         return Source(Weights(name, sha256(data)), variant, file, data)
     file = as_path(weights, "the model")
     if not file.suffix and not file.exists():
@@ -124,7 +94,7 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
 
 
 def remember(weights: Weights, file: Path | None = None) -> None:
-    """Note where a checkpoint is on this machine: at `file`, or where an older card says."""
+    """Record a checkpoint's path in the cache: `file`, or else the path in an older card."""
     if weights.path and (file or weights.path != weights.name):
         locations.remember(weights.sha256, file or _expand(weights.path))
 
@@ -155,11 +125,11 @@ def _download(download: Download, path: Path, progress: bool) -> None:
         try:
             with urlopen(download.url, timeout=30) as response:
                 style = {"unit": "B", "unit_scale": True, "leave": True, "delay": 0}
-                with bar(path.name[:32], progress, total=response.length, **style) as meter:
+                with bar(path.name[:32], progress, total=response.length, **style) as progress_bar:
                     while received <= MAX_MODEL_BYTES and (chunk := response.read(2**18)):
                         received += file.write(chunk)
                         digest.update(chunk)
-                        meter.update(len(chunk))
+                        progress_bar.update(len(chunk))
         except (OSError, HTTPException) as error:
             raise PidnetError(
                 f"cannot download {download.url} ({summary(error)}); {advice}"

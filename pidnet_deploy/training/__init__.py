@@ -36,11 +36,11 @@ def train(
     device: str | int | None = None,
     progress: bool = False,
 ) -> Trained:
-    """Train PIDNet. What it decides and measures goes to the `pidnet_deploy` logger, at INFO.
+    """Train a network. Its settings and scores go to the `pidnet_deploy` logger, at INFO.
 
     Args:
         data: A data set, in any layout that the bench reads.
-        folder: Where the run goes; by default `runs/pidnet_<variant>`.
+        folder: Where the run goes; by default named after the network, such as `runs/pidnet_s`.
         variant: By default that of `weights`, or else the recipe's.
         recipe: A TOML file, the name of a packaged one, or a `Recipe`.
         weights: A checkpoint or a weights name to start from.

@@ -9,7 +9,7 @@ from msgspec import UNSET
 from numpy.typing import NDArray
 from PIL import Image
 
-from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.data.labels import VOID, Labels
 from pidnet_deploy.imaging.edges import edge_labels
 from pidnet_deploy.imaging.images import Pixels
@@ -20,7 +20,7 @@ _GREY = 114
 
 
 class Example(NamedTuple):
-    """An image and what is known of it."""
+    """A training image, with its targets."""
 
     pixels: Pixels
     labels: Labels
@@ -28,31 +28,34 @@ class Example(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """What one step learns from. Where the image falls short, the labels are void."""
+    """An augmented example. Where the image does not fill the crop, the labels are void."""
 
     pixels: Pixels
     labels: Labels
     edges: NDArray[np.uint8]
-    features: NDArray[np.float32]  # at 1/8 size; without a teacher, of no channels
+    features: NDArray[np.float32]  # at the logits' size; with no channels if there is no teacher
 
 
 def augment(
     example: Example,
     size: Size,
+    card: Card,
     recipe: Recipe,
     rng: np.random.Generator,
     donor: Example | None = None,
     rare: Sequence[int] = (),
 ) -> Crop:
-    """Return a random crop, with the donor's pixels of the rare classes pasted over it."""
+    """Return a random crop, with the `donor` image's pixels of the rare classes pasted on it."""
     scale, height = rng.uniform(*recipe.scales), rng.random()
-    crop = _cut(example, size, scale, height, recipe, rng)
+    sides = zip(size, card.logits_size(size), strict=True)
+    cells = [_cell_centres(side, count, card.align_corners) for side, count in sides]
+    crop = _random_crop(example, size, cells, scale, height, recipe, rng)
     if donor is None:
         return crop
     # At the same scale and height, so that people stand on the ground and signs hang above it.
-    other = _cut(donor, size, scale, height, recipe, rng)
+    other = _random_crop(donor, size, cells, scale, height, recipe, rng)
     pasted = np.isin(other.labels, rare)
-    coarse = pasted[np.ix_(*(_cells(side) for side in size))]
+    coarse = pasted[np.ix_(*cells)]
     return Crop(
         np.where(pasted[..., None], other.pixels, crop.pixels),
         np.where(pasted, other.labels, crop.labels),
@@ -61,9 +64,10 @@ def augment(
     )
 
 
-def _cut(
+def _random_crop(
     example: Example,
     size: Size,
+    cells: Sequence[NDArray[np.intp]],
     scale: float,
     height: float,
     recipe: Recipe,
@@ -80,7 +84,6 @@ def _cut(
     ids, near = np.full(size, VOID, np.int16), np.zeros(size, np.uint8)
     ids[inside], near[inside] = labels[rows][:, columns], edges[rows][:, columns]
 
-    cells = [_cells(side) for side in size]
     coarse = np.zeros((len(cells[0]), len(cells[1]), 0), np.float32)
     if features is not None:
         coarse = features.astype(np.float32)
@@ -94,15 +97,16 @@ def _cut(
     return Crop(*(part[:, ::-1] for part in crop)) if recipe.flip and rng.random() < 0.5 else crop  # type: ignore[arg-type]
 
 
-def _cells(side: int) -> NDArray[np.intp]:
-    """Return the pixel under each of the logits along one axis."""
-    return np.linspace(0, side - 1, -(-side // 8)).round().astype(np.intp)
+def _cell_centres(side: int, count: int, align_corners: bool) -> NDArray[np.intp]:
+    """Return the pixel under each of the `count` logits along one axis."""
+    margin = 0 if align_corners else (side / count - 1) / 2
+    return np.linspace(margin, side - 1 - margin, count).round().astype(np.intp)
 
 
 def _window(
     length: int, scale: float, side: int, place: float
 ) -> tuple[NDArray[np.intp], float, float]:
-    """Place a crop along one axis. Return the source pixel under each of its own, and its ends."""
+    """Place a crop along one axis. Return each pixel's source index, and the crop's two ends."""
     count = min(side, max(int(length * scale), 1))
     extent = min(count / scale, length)
     start = place * (length - extent)

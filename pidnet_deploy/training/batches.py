@@ -13,49 +13,53 @@ from pidnet_deploy.training.distributed import Distributed
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.tasks import Task
 
-_MOST_LOADERS = 12
+_MAX_LOADERS = 12
 
 
 class Batches:
     """One process's share of every batch. Batches are always full, as BN needs."""
 
-    def __init__(self, task: Task, recipe: Recipe, team: Distributed) -> None:
-        if recipe.batch_size % team.size or recipe.batch_size < 2 * team.size:
+    def __init__(self, task: Task, recipe: Recipe, dist: Distributed) -> None:
+        if recipe.batch_size % dist.world_size or recipe.batch_size < 2 * dist.world_size:
             raise PidnetError(
-                f"a batch of {recipe.batch_size} does not give each of {team.size} processes the"
-                " same number of images, and at least two"
+                f"a batch of {recipe.batch_size} does not give each of {dist.world_size} processes"
+                " the same number of images, and at least two"
             )
-        self._task, self._recipe, self._rank, self._size = task, recipe, team.rank, team.size
-        self._on_gpu, self._cores = team.device != "cpu", usable_cores() // team.neighbours
-        self.per_epoch = max(task.images // recipe.batch_size, 1)
+        self._task, self._recipe, self._dist = task, recipe, dist
+        self.per_epoch = max(task.train_size // recipe.batch_size, 1)
         self._order: tuple[int, Any] = (-1, None)
 
     def __getitem__(self, step: int) -> list[torch.Tensor] | PidnetError:
         epoch, place = divmod(step, self.per_epoch)
         seed, count = self._recipe.seed, self._recipe.batch_size
         if self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([seed, epoch]).permutation(self._task.images)
+            self._order = (
+                epoch,
+                np.random.default_rng([seed, epoch]).permutation(self._task.train_size),
+            )
+        positions = range(place * count, (place + 1) * count)
         try:
             items = [
                 self._task.item(
-                    self._order[1][n % self._task.images],
+                    self._order[1][n % self._task.train_size],
                     np.random.default_rng([seed, epoch, n, 1]),
                 )
-                for n in range(place * count + self._rank, (place + 1) * count, self._size)
+                for n in positions[self._dist.rank :: self._dist.world_size]
             ]
         except PidnetError as error:  # a loader process would bury it in a traceback
             return error
         return [torch.from_numpy(np.stack(column)) for column in zip(*items, strict=True)]
 
     def between(self, start: int, stop: int) -> Iterator[list[torch.Tensor]]:
-        """Yield the batches of these steps. On a few cores, the network has better use for all."""
-        loaders = min(self._cores - 1 if self._on_gpu else self._cores // 6, _MOST_LOADERS)
+        """Yield the batches of these steps. On a CPU with few cores, no loader process is used."""
+        on_gpu, cores = self._dist.device != "cpu", usable_cores() // self._dist.local_world_size
+        loaders = min(cores - 1 if on_gpu else cores // 6, _MAX_LOADERS)
         loader: DataLoader[Any] = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=range(start, stop),
             num_workers=max(loaders, 0),
-            pin_memory=self._on_gpu,
+            pin_memory=on_gpu,
         )
         for batch in loader:
             if isinstance(batch, PidnetError):

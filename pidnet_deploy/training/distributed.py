@@ -18,37 +18,37 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Distributed:
-    """This process's place."""
+    """This process's device and rank."""
 
     device: str
     rank: int = 0
-    size: int = 1
-    neighbours: int = 1  # processes on this machine
+    world_size: int = 1
+    local_world_size: int = 1  # processes on this machine
 
-    def total(self, tensor: Tensor) -> Tensor:
-        """Add a tensor up over all processes."""
-        if self.size > 1:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over all processes."""
+        if self.world_size > 1:
             tensor = tensor.to(self.device, copy=True)
             distributed.all_reduce(tensor)
         return tensor
 
-    def lead(self, action: Callable[[], Value]) -> Value:
-        """Act in the first process only. All get its result, or its error."""
+    def on_rank0(self, action: Callable[[], Value]) -> Value:
+        """Run `action` in the first process only, and broadcast its result or its error."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
                 outcome[0] = action()
             except PidnetError as error:
                 outcome[0] = error
-        if self.size > 1:
+        if self.world_size > 1:
             distributed.broadcast_object_list(outcome)
         if isinstance(outcome[0], PidnetError):
             raise outcome[0]
         return outcome[0]
 
-    def spread(self, module: nn.Module) -> nn.Module:
-        """Share gradients, and on GPUs also BN's statistics."""
-        if self.size == 1:
+    def wrap_ddp(self, module: nn.Module) -> nn.Module:
+        """Synchronise gradients across processes, and on GPUs also BN's statistics."""
+        if self.world_size == 1:
             return module
         if self.device != "cpu":
             module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
@@ -56,8 +56,8 @@ class Distributed:
 
 
 @contextmanager
-def join(device: str | int | None) -> Iterator[Distributed]:
-    """Choose the device, and meet the other processes if torchrun started some."""
+def init_distributed(device: str | int | None) -> Iterator[Distributed]:
+    """Choose the device, and join the process group if torchrun started several processes."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     gpu = parse_device(device) if device is not None else 0 if torch.cuda.is_available() else None
     if gpu is not None:
@@ -79,5 +79,5 @@ def join(device: str | int | None) -> Iterator[Distributed]:
 
 
 def has_bf16(device: str) -> bool:
-    """Say whether a device computes in BF16 by itself, which makes that the faster precision."""
+    """Say whether a device has BF16 instructions, which make that the faster precision."""
     return host().has("avx512bf16") if device == "cpu" else torch.cuda.is_bf16_supported(False)

@@ -13,17 +13,16 @@ from torch import Tensor
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_bytes, write_bytes
 from pidnet_deploy.imaging.images import Pixels, encoded
-from pidnet_deploy.models.containers import pack, unpack
-from pidnet_deploy.training.curves import Epoch, curves
+from pidnet_deploy.models.containers import RUN_KEY, pack, unpack
+from pidnet_deploy.report.training_curves import Epoch, training_curves
 from pidnet_deploy.training.recipe import Recipe
 
 FORMAT_VERSION = 1
-_KEY = "pidnet_run"
-_VIEWS = ("history.csv", "curves.svg", "samples.png")
+_REPORTS = ("history.csv", "curves.svg", "samples.png")
 _PICTURE_WIDTH = 1500
 
 
-class Progress(Struct):
+class RunState(Struct):
     """How far a run has come, and what it was started with."""
 
     recipe: Recipe
@@ -39,8 +38,8 @@ class Progress(Struct):
         return max((epoch.score for epoch in self.history if epoch.score is not None), default=None)
 
 
-class Folder:
-    """Used by the first process only."""
+class RunFolder:
+    """The files of one run. Only rank 0 touches them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,7 +54,7 @@ class Folder:
                 f"{self.path} already holds a run; continue it with --resume, or choose another -o"
             )
         if not self.state.exists() and not self._has_our_history():
-            for file in filter(Path.exists, (self.path / name for name in _VIEWS)):
+            for file in filter(Path.exists, (self.path / name for name in _REPORTS)):
                 raise PidnetError(f"training would overwrite your own {file}; choose another -o")
         if resume and self.best.exists() and not self.state.exists():
             raise PidnetError(
@@ -67,8 +66,8 @@ class Folder:
             return read_bytes(self.path / "history.csv").startswith(b"epoch,loss,")
         return False
 
-    def claim(self, stack: ExitStack, resume: bool) -> None:
-        """Hold the folder until the stack closes, or the process dies."""
+    def lock(self, stack: ExitStack, resume: bool) -> None:
+        """Lock the folder until the stack closes, or the process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(self.path / ".lock", timeout=0))
@@ -77,36 +76,36 @@ class Folder:
         except OSError as error:
             raise PidnetError(f"cannot write to {self.path}: {error.strerror}") from error
         self.check(resume)
-        for left_by_a_kill in self.path.glob(".*.partial"):
-            left_by_a_kill.unlink()
+        for leftover in self.path.glob(".*.partial"):
+            leftover.unlink()
 
-    def read_state(self) -> tuple[Progress, dict[str, Tensor]] | None:
+    def read_state(self) -> tuple[RunState, dict[str, Tensor]] | None:
         """Return what was saved, if anything was."""
         if not self.state.exists():
             return None
         contents = unpack(read_bytes(self.state), self.state)
         try:
-            progress = msgspec.json.decode(contents.metadata.get(_KEY, ""), type=Progress)
+            state = msgspec.json.decode(contents.metadata.get(RUN_KEY, ""), type=RunState)
         except msgspec.DecodeError as error:
             raise PidnetError(f"{self.state} is not the state of a run: {error}") from error
-        if progress.format_version != FORMAT_VERSION:
+        if state.format_version != FORMAT_VERSION:
             raise PidnetError(f"{self.state} is from a later release; upgrade pidnet-deploy")
-        return progress, contents.tensors
+        return state, contents.tensors
 
-    def write_state(self, progress: Progress, tensors: Mapping[str, Tensor]) -> None:
+    def write_state(self, state: RunState, tensors: Mapping[str, Tensor]) -> None:
         """Save the point from which --resume continues."""
-        write_bytes(self.state, pack(tensors, {_KEY: msgspec.json.encode(progress).decode()}))
+        write_bytes(self.state, pack(tensors, {RUN_KEY: msgspec.json.encode(state).decode()}))
 
-    def write_views(
+    def write_reports(
         self, history: Sequence[Epoch], metric: str, pictures: Sequence[Pixels]
     ) -> None:
-        """Write what is there for people to look at."""
+        """Write the history, its charts and the sample predictions."""
         rows = [
             f"{e.number},{e.loss:.6g},{'' if e.score is None else round(e.score, 4)}\n"
             for e in history
         ]
         write_bytes(self.path / "history.csv", f"epoch,loss,{metric}\n{''.join(rows)}".encode())
-        write_bytes(self.path / "curves.svg", curves(history, metric).encode())
+        write_bytes(self.path / "curves.svg", training_curves(history, metric).encode())
         if pictures:
             heights = [max(len(row) * _PICTURE_WIDTH // row.shape[1], 1) for row in pictures]
             sheet = Image.new("RGB", (_PICTURE_WIDTH, sum(heights)))

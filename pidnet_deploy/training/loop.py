@@ -9,22 +9,24 @@ import numpy as np
 import torch
 from msgspec.structs import asdict, replace
 
+from pidnet_deploy.artifacts.card import file_stem
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import PathLike, write_bytes
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.models.architecture import CUSTOM, Variant
 from pidnet_deploy.models.containers import pack
 from pidnet_deploy.models.named import NAMES, locate
-from pidnet_deploy.models.variants import find_variant
+from pidnet_deploy.models.registry import DEFAULT_VARIANT, find_variant
+from pidnet_deploy.report.training_curves import Epoch
 from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY
 from pidnet_deploy.training.batches import Batches
-from pidnet_deploy.training.curves import Epoch
-from pidnet_deploy.training.distributed import Distributed, join
-from pidnet_deploy.training.folder import Folder, Progress
-from pidnet_deploy.training.learner import Learner, last_step
-from pidnet_deploy.training.recipe import Recipe, earlier_form
-from pidnet_deploy.training.start import Start
+from pidnet_deploy.training.distributed import Distributed, init_distributed
+from pidnet_deploy.training.folder import RunFolder, RunState
+from pidnet_deploy.training.initial_weights import InitialWeights
+from pidnet_deploy.training.recipe import Recipe, as_in_release_0_2
 from pidnet_deploy.training.tasks import Classification, Segmentation, Task
+from pidnet_deploy.training.trainer import Trainer, last_step
 
 _log = logging.getLogger(__name__)
 _VALIDATIONS = 25
@@ -40,23 +42,24 @@ def run(
     progress: bool,
 ) -> tuple[Path, Path, float | None]:
     """Train, and return the folder, the best checkpoint and its score."""
-    with join(device) as team, ExitStack() as stack:
-        show = progress and team.rank == 0
-        if team.rank:
+    with init_distributed(device) as dist, ExitStack() as stack:
+        show = progress and dist.rank == 0
+        if dist.rank:
             logging.getLogger(__package__).setLevel(logging.ERROR)
-        recipe, start = _find_start(recipe, show)
-        variant = find_variant(str(recipe.variant))
-        folder = Folder(Path(path or f"runs/pidnet_{variant.name}"))
-        team.lead(lambda: folder.check(resume))
+        variant, initial = _choose_network(recipe, show)
+        recipe = replace(recipe, variant=variant.name)
+        variant = variant._replace(config=variant.config.ablated(recipe.network))
+        folder = RunFolder(Path(path or f"runs/{file_stem(variant.title)}"))
+        dist.on_rank0(lambda: folder.check(resume))
         if resume:
-            recipe = team.lead(lambda: _recipe_to_resume(recipe, folder))
+            recipe = dist.on_rank0(lambda: _recipe_to_resume(recipe, folder))
         kind = Classification if recipe.task == "classification" else Segmentation
-        task = kind(recipe, variant.switched(recipe.network), data, team.device, show)
-        batches = Batches(task, recipe, team)
-        team.lead(lambda: folder.claim(stack, resume))
+        task = kind(recipe, variant, data, dist.device, show)
+        batches = Batches(task, recipe, dist)
+        dist.on_rank0(lambda: folder.lock(stack, resume))
 
-        saved = team.lead(folder.read_state)
-        state = saved[0] if saved else Progress(recipe.public(), task.fingerprint)
+        saved = dist.on_rank0(folder.read_state)
+        state = saved[0] if saved else RunState(recipe.public(), task.fingerprint)
         if resume and not saved:
             _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
         _check_same_run(state, recipe, task, folder)
@@ -65,19 +68,22 @@ def run(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             model = task.build()
-        if start and not saved:
-            start.fill(model, task.classes)
-        learner = Learner(model, task, recipe, team)
+        if initial and not saved:
+            initial.copy_into(model, task.classes)
+        if saved and not _has_same_shapes(model, saved[1]):
+            raise PidnetError(
+                f"the run in {folder.path} trains a network of other widths or depths; resume it"
+                " with the same --weights"
+            )
+        trainer = Trainer(model, task, recipe, dist)
         if saved:
-            learner.restore(saved[1])
+            trainer.restore(saved[1])
             _log.info("Resuming at step %d.", state.step)
-        _log.info(
-            "PIDNet-%s on %s, in %s.", variant.name.upper(), team.device, learner.precision.upper()
-        )
+        _log.info("%s on %s, in %s.", variant.title, dist.device, trainer.precision.upper())
         try:
-            _Run(task, batches, learner, team, folder, state).finish(show)
+            _Run(task, batches, trainer, dist, folder, state).train(show)
         except CheckError as error:
-            kept = f" The last good checkpoint is {folder.last}." * folder.last.exists()
+            kept = f" The last good checkpoint is {folder.last}." if folder.last.exists() else ""
             raise CheckError(
                 f"training stopped: {error}.{kept} Try a lower learning_rate, with another -o"
             ) from error
@@ -86,26 +92,32 @@ def run(
         return folder.path, folder.best, state.best
 
 
-def _find_start(recipe: Recipe, show: bool) -> tuple[Recipe, Start | None]:
-    """Read the weights to start from, and settle the variant."""
-    variant = recipe.variant and find_variant(recipe.variant)
+def _choose_network(recipe: Recipe, show: bool) -> tuple[Variant, InitialWeights | None]:
+    """Return the network to train, before the recipe's ablations, and the weights to start from."""
     if recipe.weights is None or not recipe.pretrained:
-        return replace(recipe, variant=variant.name if variant else "s"), None
+        return find_variant(recipe.variant or DEFAULT_VARIANT), None
+    asked = find_variant(recipe.variant) if recipe.variant and recipe.variant != CUSTOM else None
     named = recipe.weights.lower() in NAMES
-    start = Start(
-        locate(recipe.weights, variant.base if variant and named else None, progress=show)
+    initial = InitialWeights(
+        locate(recipe.weights, asked.base if asked and named else None, progress=show)
     )
-    if variant and variant.base != start.variant.base:
-        raise PidnetError(
-            f"{recipe.weights} holds PIDNet-{start.variant.name.upper()}, and cannot start"
-            f" PIDNet-{variant.name.upper()}"
-        )
-    return replace(recipe, variant=(variant or start.variant).name), start
+    found = initial.variant
+    if asked and asked.base != found.base:
+        raise PidnetError(f"{recipe.weights} holds {found.title}, and cannot start {asked.title}")
+    # A preset does not inherit its weights' ablations. A custom network keeps its whole shape.
+    return asked or (found if found.name == CUSTOM else find_variant(found.name)), initial
 
 
-def _recipe_to_resume(recipe: Recipe, folder: Folder) -> Recipe:
-    """Let a run that release 0.2.0 started with one of the paper's recipes end as it began."""
-    earlier = earlier_form(recipe)
+def _has_same_shapes(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> bool:
+    shapes = {f"model.{key}": tensor.shape for key, tensor in model.state_dict().items()}
+    return shapes == {
+        key: tensor.shape for key, tensor in saved.items() if key.startswith("model.")
+    }
+
+
+def _recipe_to_resume(recipe: Recipe, folder: RunFolder) -> Recipe:
+    """Keep release 0.2.0's form of a packaged recipe, if the run was started with that."""
+    earlier = as_in_release_0_2(recipe)
     saved = earlier != recipe and folder.read_state()
     if not saved or _changes(saved[0].recipe, earlier):
         return recipe
@@ -120,7 +132,7 @@ def _changes(stored: Recipe, recipe: Recipe) -> list[tuple[str, object, object]]
     return [(name, before[name], now[name]) for name in fixed if before[name] != now[name]]
 
 
-def _check_same_run(state: Progress, recipe: Recipe, task: Task, folder: Folder) -> None:
+def _check_same_run(state: RunState, recipe: Recipe, task: Task, folder: RunFolder) -> None:
     if state.data != task.fingerprint:
         raise PidnetError(f"the run in {folder.path} was started on other data or other classes")
     if changes := _changes(state.recipe, recipe):
@@ -135,51 +147,53 @@ def _check_same_run(state: Progress, recipe: Recipe, task: Task, folder: Folder)
 
 
 class _Run:
+    """The loop over steps, with its validation and its checkpoints."""
+
     def __init__(
         self,
         task: Task,
         batches: Batches,
-        learner: Learner,
-        team: Distributed,
-        folder: Folder,
-        state: Progress,
+        trainer: Trainer,
+        dist: Distributed,
+        folder: RunFolder,
+        state: RunState,
     ) -> None:
-        self._task, self._batches, self._learner = task, batches, learner
-        self._team, self._folder, self._state = team, folder, state
+        self._task, self._batches, self._trainer = task, batches, trainer
+        self._dist, self._folder, self._state = dist, folder, state
         self._saved_at = time.monotonic()
 
-    def finish(self, show: bool) -> None:
+    def train(self, show: bool) -> None:
         state, per_epoch = self._state, self._batches.per_epoch
         planned = state.recipe.epochs * per_epoch
         stop = last_step(state.recipe, planned)
-        between = -(-stop // (per_epoch * _VALIDATIONS))
+        validate_every = -(-stop // (per_epoch * _VALIDATIONS))
         if not state.step:
-            self._team.lead(self._save)
+            self._dist.on_rank0(self._save)
             if state.recipe.pretrained:
                 _log.info("Before training: %s %.2f", self._task.metric, self._validate()[0])
-        meter = bar("Training", show, total=stop, initial=state.step, unit="step", smoothing=0)
-        with closing(meter), closing(self._batches.between(state.step, stop)) as batches:  # type: ignore[type-var]
+        step_bar = bar("Training", show, total=stop, initial=state.step, unit="step", smoothing=0)
+        with closing(step_bar), closing(self._batches.between(state.step, stop)) as batches:  # type: ignore[type-var]
             for batch in batches:
-                state.losses.append(self._learner.step(batch, state.step, planned))
+                state.losses.append(self._trainer.step(batch, state.step, planned))
                 state.step += 1
-                meter.set_postfix_str(f"loss {state.losses[-1]:.3f}", refresh=False)
-                meter.update()
+                step_bar.set_postfix_str(f"loss {state.losses[-1]:.3f}", refresh=False)
+                step_bar.update()
                 if state.step % per_epoch == 0 or state.step == stop:
                     epoch = -(-state.step // per_epoch)
-                    meter.clear()
-                    self._end_epoch(epoch, epoch % between == 0 or state.step == stop)
+                    step_bar.clear()
+                    self._end_epoch(epoch, epoch % validate_every == 0 or state.step == stop)
                 if state.step % min(per_epoch, 50) == 0:
-                    self._team.lead(self._save_if_due)
+                    self._dist.on_rank0(self._save_if_due)
 
     def _validate(self) -> tuple[float, list[Pixels]]:
-        task, team = self._task, self._team
+        task, dist = self._task, self._dist
         with torch.inference_mode():
-            share = range(team.rank, task.checks, team.size)
-            counts, pictures = task.count(self._learner.average, share, team.device)
-        return task.score(team.total(counts)), pictures
+            share = range(dist.rank, task.validation_size, dist.world_size)
+            counts, pictures = task.validate(self._trainer.average, share, dist.device)
+        return task.score(dist.all_reduce(counts)), pictures
 
     def _end_epoch(self, number: int, validate: bool) -> None:
-        state, task, team, best = self._state, self._task, self._team, self._state.best
+        state, task, dist, best = (self._state, self._task, self._dist, self._state.best)
         score, pictures = self._validate() if validate else (None, [])
         state.history.append(Epoch(number, float(np.mean(state.losses)), score))
         state.losses = []
@@ -189,16 +203,16 @@ class _Run:
         def write() -> None:
             if best is None or score >= best:
                 write_bytes(self._folder.best, self._weights())
-            self._folder.write_views(state.history, task.metric, pictures)
+            self._folder.write_reports(state.history, task.metric, pictures)
             self._save()
 
-        team.lead(write)
+        dist.on_rank0(write)
         _log.info(
             "Epoch %d: loss %.3f, %s %.2f", number, state.history[-1].loss, task.metric, score
         )
 
     def _weights(self) -> bytes:
-        tensors = self._learner.average.state_dict()
+        tensors = self._trainer.average.state_dict()
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise CheckError(f"the weights are no longer finite at step {self._state.step}")
         return pack(tensors, self._task.metadata)
@@ -210,5 +224,5 @@ class _Run:
     def _save(self) -> None:
         if self._state.step:
             write_bytes(self._folder.last, self._weights())
-        self._folder.write_state(self._state, self._learner.state())
+        self._folder.write_state(self._state, self._trainer.state())
         self._saved_at = time.monotonic()

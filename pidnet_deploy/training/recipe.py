@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from pidnet_deploy.artifacts.card import RANDOM, Byte, Switches
+from pidnet_deploy.artifacts.card import RANDOM, Byte
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, printable, read_text
 from pidnet_deploy.core.limits import MAX_SIDE, check_size
@@ -18,7 +18,7 @@ NAMES = tuple(sorted(file.stem for file in PACKAGED.glob("*.toml")))
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Scale = Annotated[float, Meta(ge=0.05, le=8)]
-Measurements = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
+CropSide = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
 
 
 class Losses(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +57,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     epochs: Annotated[int, Meta(ge=1, le=10**6)] = 100
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 8  # BN needs two images after global pooling
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
-    crop: tuple[Measurements, Measurements] | None = None
+    crop: tuple[CropSide, CropSide] | None = None
     scales: tuple[Scale, Scale] = (0.5, 2.0)
     padding: Byte | UnsetType = UNSET  # the grey level where the scaled image falls short
     flip: bool = True
@@ -72,7 +72,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     averaging: Share = 0.999
     mixed_precision: bool = True
     losses: Losses = Losses()
-    network: Switches = Switches()
+    network: dict[str, Any] = {}  # ablations, which the architecture's config checks
 
     def __post_init__(self) -> None:
         if self.scales[0] > self.scales[1]:
@@ -98,8 +98,8 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, **names)
 
 
-def earlier_form(recipe: Recipe) -> Recipe:
-    """Return a recipe with the authors' scales, padding and OHEM as release 0.2.0 had it."""
+def as_in_release_0_2(recipe: Recipe) -> Recipe:
+    """Return one of the paper's recipes with the scales, padding and OHEM of release 0.2.0."""
     if (recipe.scales, recipe.padding, recipe.losses.kept_per_images) != ((0.5, 2.1), 0, 6):
         return recipe
     losses = msgspec.structs.replace(recipe.losses, kept_per_images=UNSET)

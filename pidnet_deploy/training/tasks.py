@@ -1,4 +1,4 @@
-"""What is learnt: the data, the network, the loss and the score."""
+"""The training tasks. Each has its data, network, loss and validation metric."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pidnet_deploy.artifacts.card import METADATA_KEY, Card, Size, Weights, format_size
+from pidnet_deploy.artifacts.card import METADATA_KEY, Size, Weights, format_size
 from pidnet_deploy.artifacts.classes import read_classes
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import sha256
@@ -23,13 +23,11 @@ from pidnet_deploy.data.survey import check_apart, survey, training_splits
 from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 from pidnet_deploy.imaging.mask import decode_mask
-from pidnet_deploy.models.classifier import Classifier
-from pidnet_deploy.models.layers import Head
-from pidnet_deploy.models.network import PIDNet, normalise
-from pidnet_deploy.models.variants import Variant
+from pidnet_deploy.models.architecture import Variant
+from pidnet_deploy.models.network import normalise
 from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.training.augment import Example, augment, centre_crop, classifier_crop
-from pidnet_deploy.training.losses import losses, unexplained
+from pidnet_deploy.training.losses import feature_distillation_loss, losses
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.teacher import Teacher
 
@@ -43,8 +41,8 @@ class Task(ABC):
     """`item` runs in loader processes, so a task holds nothing that cannot be pickled."""
 
     metric: str
-    images: int  # to train on
-    checks: int  # to validate on
+    train_size: int  # in images
+    validation_size: int
     fingerprint: str  # of the data, which must not change under a resumed run
     classes: Sequence[str]
     metadata: dict[str, str]  # for its checkpoints
@@ -63,10 +61,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
-        """Return the number to lower."""
+        """Return the batch's loss."""
 
     @abstractmethod
-    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+    def validate(self, model: nn.Module, images: range, device: str) -> tuple[Tensor, list[Pixels]]:
         """Validate on some images. Return counts that add up across processes, and pictures."""
 
     @abstractmethod
@@ -85,7 +83,7 @@ class Segmentation(Task):
         self._recipe, self._variant = recipe, variant
         train, validation = training_splits(data)
         self._train, self._validation = train.samples, validation.samples
-        self.images, self.checks = len(self._train), len(self._validation)
+        self.train_size, self.validation_size = len(self._train), len(self._validation)
         both = train.joined(validation)
         classes = read_classes(recipe.classes) if recipe.classes else discover_classes(both)
         self._reader = LabelReader(both, classes)
@@ -111,14 +109,11 @@ class Segmentation(Task):
         if recipe.teacher:
             images = [sample.image for sample in self._train]
             self._teacher = Teacher(recipe.teacher, images, self.fingerprint, device, progress)
-        self.card = Card(
-            variant=variant.name,
-            classes=self.classes,
-            palette=tuple(classes.values()),
+        self.card = variant.card(
+            classes,
+            Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
             classes_assumed=False,
             size=seen.usual_size,
-            weights=Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
-            network=recipe.network,
             recipe=msgspec.to_builtins(recipe.public()),
         )
         self.metadata = {METADATA_KEY: self.card.to_json()}
@@ -128,51 +123,47 @@ class Segmentation(Task):
             _log.warning("%d classes have no training pixel: %s", len(absent), ", ".join(absent))
 
     def build(self) -> nn.Module:
-        model = PIDNet(self._variant, len(self.classes))
-        settings = self._recipe.losses
-        for head, used in (
-            (model.detail_head, settings.detail),
-            (model.boundary_head, settings.boundary),
-        ):
-            assert head is not None
-            head.requires_grad_(bool(used))
-        # Kaiming's rule, by fan out, starts a layer with few outputs at very large scores.
-        for layer in model.modules():
-            if isinstance(layer, Head):
-                nn.init.normal_(layer.scores.conv.weight, std=0.01)
+        model, settings = self._variant.build(len(self.classes)), self._recipe.losses
+        loss_weights = {"main": 1, "auxiliary": settings.detail, "boundary": settings.boundary}
+        for head in self._variant.architecture.heads:
+            model.get_submodule(head.module).requires_grad_(loss_weights[head.role] > 0)
+            # Kaiming's rule, by fan out, starts a layer with few outputs at very large scores.
+            nn.init.normal_(model.get_parameter(f"{head.last_conv}.weight"), std=0.01)
         return model
 
     def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
         donor = None
         if self._recipe.paste and rng.random() < self._recipe.paste:
-            donor = self._example(int(rng.integers(self.images)))
-        return augment(self._example(index), self.crop, self._recipe, rng, donor, self._rare)
+            donor = self._example(int(rng.integers(self.train_size)))
+        example = self._example(index)
+        return augment(example, self.crop, self.card, self._recipe, rng, donor, self._rare)
 
     def _example(self, index: int) -> Example:
         features = self._teacher[index] if self._teacher else None
         return Example(*self._reader.read_pair(self._train[index]), features)
 
     def outputs(self, model: Any, pixels: Tensor) -> Any:
-        return model.forward_features(normalise(pixels, self.card, channels_last=True))
+        return model.forward_training(normalise(pixels, self.card, channels_last=True))
 
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
-        (heads, ours), (labels, edges, theirs) = outputs, targets
+        labels, edges, teacher = targets
         settings = self._recipe.losses
         weights = self._class_weights.to(labels.device) if settings.class_weights else None
-        total = losses(heads, labels, edges, settings, weights).total(settings)
+        terms = losses(outputs, labels, edges, settings, weights, self.card.align_corners)
+        total = terms.total(settings)
         if self._teacher:
-            known = functional.interpolate(labels[:, None].float(), theirs.shape[1:3])[:, 0] >= 0
-            total = total + settings.teacher * unexplained(ours, theirs, known)
+            known = functional.interpolate(labels[:, None].float(), teacher.shape[1:3])[:, 0] >= 0
+            total += settings.teacher * feature_distillation_loss(outputs.features, teacher, known)
         return total
 
-    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+    def validate(self, model: nn.Module, images: range, device: str) -> tuple[Tensor, list[Pixels]]:
         confusion, pictures, workers = Confusion(len(self.classes)), [], Workers(1)
-        shown = indices[:: max(len(indices) // _SAMPLES, 1)][:_SAMPLES]
-        for index in indices:
+        shown = images[:: max(len(images) // _SAMPLES, 1)][:_SAMPLES]
+        for index in images:
             image, labels = self._reader.read_pair(self._validation[index])
             pixels = torch.tensor(image, device=device)[None]
             logits = model(normalise(pixels, self.card, channels_last=True))[0].cpu().numpy()
-            logits = np.nan_to_num(logits)  # a young average can overflow; it only scores badly
+            logits = np.nan_to_num(logits)  # early averaged weights can overflow
             mask = decode_mask(
                 logits, (image.shape[0], image.shape[1]), self.card.align_corners, workers
             )
@@ -206,15 +197,15 @@ class Classification(Task):
             [(str(file), n) for n, name in enumerate(train) for file in split.get(name, ())]
             for split in (train, validation)
         )
-        self.images, self.checks = len(self._train), len(self._validation)
+        self.train_size, self.validation_size = len(self._train), len(self._validation)
         self.fingerprint = sha256(
             repr([(name, len(files)) for name, files in train.items()]).encode()
         )
         self.metadata = {}
-        _log.info("Training on %d images of %d classes.", self.images, len(train))
+        _log.info("Training on %d images of %d classes.", self.train_size, len(train))
 
     def build(self) -> nn.Module:
-        return Classifier(self._variant, len(self.classes))
+        return self._variant.architecture.build_classifier(self._variant.config, len(self.classes))
 
     def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
         file, label = self._train[index]
@@ -226,16 +217,16 @@ class Classification(Task):
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs.float(), targets[0])
 
-    def count(self, model: nn.Module, indices: range, device: str) -> tuple[Tensor, list[Pixels]]:
+    def validate(self, model: nn.Module, images: range, device: str) -> tuple[Tensor, list[Pixels]]:
         right = 0
-        for start in range(0, len(indices), 64):
+        for start in range(0, len(images), 64):
             files, labels = zip(
-                *(self._validation[n] for n in indices[start : start + 64]), strict=True
+                *(self._validation[n] for n in images[start : start + 64]), strict=True
             )
             pixels = torch.tensor(np.stack([centre_crop(to_pixels(f), self._crop) for f in files]))
             guesses = self.outputs(model, pixels.to(device)).argmax(1).cpu()
             right += int((guesses == torch.tensor(labels)).sum())
-        return torch.tensor([right, len(indices)]), []
+        return torch.tensor([right, len(images)]), []
 
     def score(self, counts: Tensor) -> float:
         return 100 * int(counts[0]) / int(counts[1])

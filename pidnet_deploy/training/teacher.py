@@ -1,4 +1,4 @@
-"""Distillation's targets: what a pre-trained vision transformer sees in each training image.
+"""Distillation's targets: a pre-trained vision transformer's features of each training image.
 
 They are computed once and kept in the cache, so a step never runs the teacher.
 """
@@ -32,7 +32,7 @@ Features = NDArray[np.float16]
 
 
 class Teacher:
-    """Names a stored map of features for each image."""
+    """The cached feature map of each image, by its index."""
 
     def __init__(
         self, name: str, images: Sequence[Path], data: str, device: str, progress: bool
@@ -41,21 +41,21 @@ class Teacher:
         self._folder = cache.folder() / "teachers" / sha256(key.encode())[:32]
         model = once(lambda: _load(name).to(device))
 
-        def look(image: Path) -> Tensor:
+        def features(image: Path) -> Tensor:
             return _features(model(), image, device)
 
         some = images[:: -(-len(images) // _IMAGES_FOR_COMPONENTS)]
-        self._keep(
-            "components", lambda: _components(torch.cat([look(n).flatten(0, 1) for n in some]))
+        self._cache(
+            "components", lambda: _components(torch.cat([features(n).flatten(0, 1) for n in some]))
         )
         components = torch.from_numpy(np.load(self._folder / "components.npy"))
-        for index in bar("Asking the teacher", progress, range(len(images)), unit="image"):
-            self._keep(index, lambda: (look(images[index]) @ components).half())  # noqa: B023
+        for index in bar("Running the teacher", progress, range(len(images)), unit="image"):
+            self._cache(index, lambda: (features(images[index]) @ components).half())  # noqa: B023
 
     def __getitem__(self, index: int) -> Features:
         return np.load(self._folder / f"{index}.npy")
 
-    def _keep(self, name: int | str, compute: Callable[[], Tensor]) -> None:
+    def _cache(self, name: int | str, compute: Callable[[], Tensor]) -> None:
         if not (path := self._folder / f"{name}.npy").exists():
             values = compute().numpy()
             with replacing(path) as file:
@@ -85,6 +85,6 @@ def _features(model: Any, image: Path, device: str) -> Tensor:
 
 
 def _components(features: Tensor) -> Tensor:
-    """Return the main directions, half whitened so that sky and road do not drown the rest."""
+    """Return the principal components, half whitened so that the largest do not dominate."""
     variances, directions = torch.linalg.eigh(features.T.cov())
     return directions[:, -CHANNELS:] / variances[-CHANNELS:].clamp(min=1e-6) ** 0.25

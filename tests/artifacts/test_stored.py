@@ -3,6 +3,7 @@
 Their weights are constants, so that they pack small, and make the second class win everywhere.
 """
 
+import json
 import lzma
 import shutil
 from pathlib import Path
@@ -24,6 +25,13 @@ def test_stored_models_run(file):
     with Segmenter(file.stem, device="cpu") as segmenter:
         assert (segmenter.classes, segmenter.card.palette[1]) == (("floor", "pallet"), (4, 5, 6))
         assert (segmenter.predict(np.zeros((20, 30, 3), np.uint8)).mask == 1).all()
+
+
+def test_a_stored_card_of_version_2_is_read_as_it_was_written():
+    text = (STORED / "v2.plan.json").read_text()
+    card = parse_card(text, "v2.plan")
+    assert (card.title, card.config["stem"], card.output_stride) == ("PIDNet-custom", [24, 24], 8)
+    assert json.loads(card.to_json()).items() >= json.loads(text).items()
 
 
 def test_a_stored_plan_card_and_baseline_open():

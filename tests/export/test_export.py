@@ -74,7 +74,7 @@ def test_each_form(size, batch, precision, output):
 
 
 def test_a_wrong_graph_is_not_written(monkeypatch):
-    monkeypatch.setattr(convert, "fold_input_scale", lambda fused: None)
+    monkeypatch.setattr(convert, "fold_input_scale", lambda *_: None)
     with pytest.raises(CheckError, match="does not match PyTorch: the logits"):
         export_onnx("random", size=(64, 64))
     assert not [*Path().iterdir()]

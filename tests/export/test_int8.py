@@ -144,26 +144,26 @@ def test_256_bit_vnni_gives_the_same_masks(int8, monkeypatch):
 
 def assert_tensorrts_rules(model):
     onnx.checker.check_model(model, full_check=True)
-    links = UseDef(model.graph)
+    use_def = UseDef(model.graph)
 
     def kind(name):
-        return links.maker[name].op_type if name in links.maker else None
+        return use_def.producer[name].op_type if name in use_def.producer else None
 
-    assert [node.op_type for node in links.users["image"]] == ["Cast"]
+    assert [node.op_type for node in use_def.users["image"]] == ["Cast"]
     for node in model.graph.node:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            scale, zero = map(links.constant, node.input[1:])
+            scale, zero = map(use_def.constant, node.input[1:])
             assert (zero.dtype, zero.any(), bool((scale > 0).all())) == (np.int8, False, True)
-        if node.op_type == "QuantizeLinear" and node.input[0] in links.constants:
+        if node.op_type == "QuantizeLinear" and node.input[0] in use_def.constants:
             assert [(a.name, a.i) for a in node.attribute] == [("axis", 0)]
-            assert scale.shape == links.constant(node.input[0]).shape[:1]
+            assert scale.shape == use_def.constant(node.input[0]).shape[:1]
         elif node.op_type == "QuantizeLinear":
             assert scale.ndim == 0
         elif node.op_type == "DequantizeLinear":
             assert kind(node.input[0]) == "QuantizeLinear"
         elif node.op_type == "Conv":
             assert kind(node.input[0]) == kind(node.input[1]) == "DequantizeLinear"
-            assert all(links.constant(bias).dtype == np.float32 for bias in node.input[2:])
+            assert all(use_def.constant(bias).dtype == np.float32 for bias in node.input[2:])
         elif node.op_type == "Add" and (".conv2" in node.name or ".conv3" in node.name):
             assert [*map(kind, node.input)] == ["Conv", "DequantizeLinear"]
 

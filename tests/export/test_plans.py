@@ -162,7 +162,9 @@ def test_a_strongly_typed_int8_plan_has_fp16_for_the_rest(graphs, built, monkeyp
     assert (mask(model.SerializeToString()) == mask(int8.path.read_bytes())).mean() > 0.97
 
     file = UseDef(onnx.load(int8.path).graph)
-    tiny = next(n.input[1] for n in file.maker.values() if n.input[0].endswith("weight_quantized"))
+    tiny = next(
+        n.input[1] for n in file.producer.values() if n.input[0].endswith("weight_quantized")
+    )
     build_engine(damage(int8.path, "tiny.onnx", lambda scale: scale * 1e-9, tiny))
     [scale] = [tensor for tensor in graphs[1].graph.initializer if tensor.name == tiny]
     assert onnx.numpy_helper.to_array(scale).min() > 0

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from pidnet_deploy import PidnetError, load_model, save_model
 from pidnet_deploy.core.files import sha256
-from pidnet_deploy.models import named
+from pidnet_deploy.models.architecture import Download
 from pidnet_deploy.models.containers import unpack
-from pidnet_deploy.models.network import PIDNet
-from pidnet_deploy.models.variants import VARIANTS
+from pidnet_deploy.models.pidnet.downloads import DOWNLOADS
+from pidnet_deploy.models.registry import find_variant
 from tests.support import refused
 
 
@@ -84,6 +84,25 @@ def test_loading_is_strict(authors, change, cause):
         load_model("w.pt")
 
 
+@pytest.mark.parametrize(
+    ("removed", "missing"),
+    [
+        (("dfm.",), "bag"),
+        (("pag",), "pag3.query, pag3.key, pag4.query, pag4.key"),
+        (("layer3_.",), "fork.detail"),
+        (("layer4_.",), "detail4"),
+        (("layer3.1.",), "context3.1"),
+        (("layer5_d.",), "boundary5"),
+        (("layer2.0.downsample",), "stem.3.0.shortcut"),
+        (("final_layer.", "seghead"), "head"),
+    ],
+)
+def test_missing_layers_are_not_taken_for_a_smaller_network(authors, removed, missing):
+    torch.save({k: v for k, v in authors.items() if not k.startswith(removed)}, "w.pt")
+    with pytest.raises(PidnetError, match=f"missing: {missing}$"):
+        load_model("w.pt")
+
+
 def test_damage_inside_the_tensors_is_found(trained, capsys):
     data = bytearray(trained.read_bytes())
     data[8_000_000:8_000_064] = bytes(64)
@@ -112,7 +131,7 @@ def test_the_real_getattr_is_never_called():
 
 
 def test_variant_and_classes_come_from_the_tensors(capsys):
-    torch.save(PIDNet(VARIANTS["s"], 3).state_dict(), "pidnet_l_cityscapes.pt")
+    torch.save(find_variant("s").build(3).state_dict(), "pidnet_l_cityscapes.pt")
     card = load_model("pidnet_l_cityscapes.pt", "PIDNet-S").card
     assert (card.variant, card.classes) == ("s", ("0", "1", "2"))
     error = refused(capsys, "export", "--variant", "l", "--weights", "pidnet_l_cityscapes.pt")
@@ -170,8 +189,8 @@ def server(tmp_path, monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
-        download = named.Download(f"http://127.0.0.1:{httpd.server_port}/s.pt", sha256(body))
-        monkeypatch.setitem(named.DOWNLOADS["cityscapes"], "s", download)
+        download = Download(f"http://127.0.0.1:{httpd.server_port}/s.pt", sha256(body))
+        monkeypatch.setitem(DOWNLOADS["cityscapes"], "s", download)
         monkeypatch.setenv("PIDNET_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield Handler

@@ -7,9 +7,9 @@ from torch import nn
 
 from pidnet_deploy import load_model
 from pidnet_deploy.imaging.scene import street_scene
-from pidnet_deploy.models.fusion import ScaleShift, fold_input_scale, fuse
-from pidnet_deploy.models.network import PIDNet, normalise
-from pidnet_deploy.models.variants import VARIANTS
+from pidnet_deploy.models.fusion import ScaleShift, fuse
+from pidnet_deploy.models.network import normalise
+from pidnet_deploy.models.registry import find_variant
 
 
 @pytest.fixture
@@ -45,13 +45,13 @@ def test_reproduces_the_reference_logits(shared, layout, variant):
 )
 def test_parameter_counts(variant, count):
     with torch.device("meta"):
-        model = PIDNet(VARIANTS[variant], 19, auxiliary=False)
+        model = find_variant(variant).build(19, auxiliary=False)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 300), (129, 256), (65, 63)])
 def test_any_size_and_class_count(size):
-    heads = PIDNet(VARIANTS["s"], 3).eval().forward_heads(torch.zeros(2, 3, *size))
+    heads = find_variant("s").build(3).eval().forward_heads(torch.zeros(2, 3, *size))
     small = tuple(-(-side // 8) for side in size)
     assert [head.shape for head in heads] == [(2, 3, *small), (2, 3, *small), (2, 1, *small)]
 
@@ -77,9 +77,6 @@ def test_fusion_changes_no_logit_and_leaves_the_original(variant):
         torch.testing.assert_close(
             fused(normalise(pixels, model.card)), expected, atol=1e-4, rtol=0
         )
-    fold_input_scale(fused)
-    centred = (pixels - 255 * torch.tensor(model.card.mean)).permute(0, 3, 1, 2)
-    torch.testing.assert_close(fused(centred), expected, atol=1e-4, rtol=0)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
 
@@ -98,5 +95,5 @@ def test_only_the_pyramid_keeps_a_scale_and_shift(variant, merged):
 
 
 def test_fusion_drops_the_auxiliary_heads():
-    fused = fuse(PIDNet(VARIANTS["s"], 2))
+    fused = fuse(load_model("camvid"))
     assert not [key for key in fused.state_dict() if "_head" in key]

@@ -3,17 +3,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from torch.nn import functional
 
+from pidnet_deploy.artifacts.card import Weights
+from pidnet_deploy.artifacts.classes import numbered
 from pidnet_deploy.imaging.edges import edge_labels
-from pidnet_deploy.models.network import Heads
+from pidnet_deploy.models.network import Outputs
+from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.augment import Example, augment
-from pidnet_deploy.training.learner import last_step, learning_rate
-from pidnet_deploy.training.losses import losses, nth_largest, unexplained
+from pidnet_deploy.training.losses import feature_distillation_loss, losses, nth_largest
 from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Losses, Recipe, resolve_recipe
+from pidnet_deploy.training.trainer import last_step, learning_rate
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+CARD = find_variant("s").card(numbered(2), Weights("none", ""))
+
+
+def three_heads(detail, main, boundary):
+    return Outputs(main, main, (detail,), boundary)
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +32,10 @@ def authors(shared):
 
 @pytest.mark.parametrize("kept", [2000, 30000])
 def test_the_losses_equal_the_authors(authors, kept):
-    heads = Heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
+    heads = three_heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
     labels, settings = torch.tensor(authors["labels"].view(np.int8)), Losses(kept=kept)
-    terms = losses(heads, labels, torch.tensor(authors["edges"]), settings, None)
-    found = [terms.total(settings), 0.4 * terms.detail + terms.main, 20 * terms.boundary]
+    terms = losses(heads, labels, torch.tensor(authors["edges"]), settings, None, True)
+    found = [terms.total(settings), 0.4 * terms.auxiliary + terms.main, 20 * terms.boundary]
     expected = [
         authors[f"total_kept{kept}"],
         authors[f"semantic_kept{kept}"],
@@ -39,19 +48,19 @@ def test_the_edges_equal_the_authors(authors):
     np.testing.assert_array_equal([*map(edge_labels, authors["labels"])], authors["edges"])
 
 
-@given(seeds, st.integers(1, 400), st.booleans())
-def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted):
-    heads = Heads(
-        *(torch.tensor(rng.normal(0, 5, (2, n, 3, 4))).float().requires_grad_() for n in (3, 3, 1))
-    )
+@given(seeds, st.integers(1, 400), st.booleans(), st.booleans())
+def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted, corners):
+    heads = [
+        torch.tensor(rng.normal(0, 5, (2, n, 3, 4))).float().requires_grad_() for n in (3, 3, 1)
+    ]
     labels = torch.tensor(rng.integers(-1, 3, (2, 13, 17)))
     edges = torch.tensor(rng.random((2, 13, 17)) < 0.2)
     weights = torch.tensor([0.8, 1.0, 1.2]) if weighted else None
     settings = Losses(kept=kept)
-    found = losses(heads, labels, edges, settings, weights).total(settings)
+    found = losses(three_heads(*heads), labels, edges, settings, weights, corners).total(settings)
 
     detail, main, boundary = (
-        functional.interpolate(head, (13, 17), mode="bilinear", align_corners=True)
+        functional.interpolate(head, (13, 17), mode="bilinear", align_corners=corners)
         for head in heads
     )
 
@@ -87,25 +96,29 @@ def test_the_papers_recipes_keep_the_authors_pixels_on_any_number_of_gpus(name):
 
 
 def test_ohem_keeps_pixels_in_proportion_to_the_images(authors):
-    heads = Heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
+    heads = three_heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
     labels, edges = torch.tensor(authors["labels"].view(np.int8)), torch.tensor(authors["edges"])
     settings = Losses(kept=90_000, kept_per_images=3 * len(labels))
-    total = losses(heads, labels, edges, settings, None).total(settings)
+    total = losses(heads, labels, edges, settings, None, True).total(settings)
     assert float(total) == pytest.approx(authors["total_kept30000"], abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "level"), [(None, 114), ("cityscapes", 0)])
 def test_a_crop_is_padded_as_its_recipe_says(name, level):
     example = Example(np.full((8, 8, 3), 200, np.uint8), np.zeros((8, 8), np.int16))
-    crop = augment(example, (64, 64), resolve_recipe(name), np.random.default_rng(0))
+    crop = augment(example, (64, 64), CARD, resolve_recipe(name), np.random.default_rng(0))
     assert np.unique(crop.pixels[crop.labels < 0]).tolist() == [level]
 
 
 def test_an_all_void_crop_and_no_predicted_boundary_give_zero():
-    heads = Heads(torch.zeros(2, 3, 2, 2), torch.zeros(2, 3, 2, 2), torch.full((2, 1, 2, 2), -9.0))
+    heads = three_heads(
+        torch.zeros(2, 3, 2, 2), torch.zeros(2, 3, 2, 2), torch.full((2, 1, 2, 2), -9.0)
+    )
     edges = torch.zeros(2, 9, 9)
-    assert losses(heads, torch.full((2, 9, 9), -1), edges, Losses(overlap=1), None) == (0,) * 5
-    terms = losses(heads, torch.zeros(2, 9, 9), edges, Losses(ohem=False), None)
+    assert (
+        losses(heads, torch.full((2, 9, 9), -1), edges, Losses(overlap=1), None, True) == (0,) * 5
+    )
+    terms = losses(heads, torch.zeros(2, 9, 9), edges, Losses(ohem=False), None, True)
     assert (terms.boundary_aware, float(terms.main)) == (0, pytest.approx(np.log(3)))
 
 
@@ -129,7 +142,7 @@ def test_a_crop_keeps_its_labels_on_its_pixels(rng, height, width):
     example = Example(image, labels, labels[..., None].astype(np.float16))
     donor = Example(*(part[::-1] for part in example)) if rng.random() < 0.5 else None
     recipe = Recipe(colour_jitter=0)
-    pixels, ids, edges, features = augment(example, (48, 64), recipe, rng, donor, rare=[1])
+    pixels, ids, edges, features = augment(example, (48, 64), CARD, recipe, rng, donor, rare=[1])
     under = ids[np.ix_(*(np.linspace(0, n - 1, n // 8).round().astype(int) for n in (48, 64)))]
     assert np.array_equal(features[under >= 0, 0], under[under >= 0])
     assert pixels.shape[:2] == ids.shape == edges.shape == (48, 64)
@@ -137,6 +150,17 @@ def test_a_crop_keeps_its_labels_on_its_pixels(rng, height, width):
     assert donor or not edges[ids < 0].any()
     clear = (ids >= 0) & (edges == 0)
     assert ((pixels[..., 0] > 127) == ids)[clear].all()
+
+
+@pytest.mark.parametrize(("stride", "corners", "first"), [(8, True, 0), (4, False, 2)])
+def test_a_teachers_features_lie_under_the_logits(stride, corners, first):
+    columns = np.tile(np.arange(64, dtype=np.float16), (32, 1))[..., None]
+    example = Example(np.zeros((32, 64, 3), np.uint8), np.zeros((32, 64), np.int16), columns)
+    card = replace(CARD, output_stride=stride, align_corners=corners)
+    recipe = Recipe(scales=(1, 1), flip=False)
+    features = augment(example, (32, 64), card, recipe, np.random.default_rng(0)).features
+    assert features.shape == (32 // stride, 64 // stride, 1)
+    assert features[0, :, 0].tolist() == [*range(first, 64, 9 if corners else 4)]
 
 
 def test_the_papers_schedules():
@@ -160,7 +184,9 @@ def test_the_overlap_counts_a_small_class_like_a_large_one():
     right = 40.0 * functional.one_hot(labels.clamp(min=0).long(), 3).permute(0, 3, 1, 2)
     missing = torch.zeros_like(right).index_fill(1, torch.tensor(0), 40)
     found = [
-        losses(Heads(main, main, main), labels, labels, Losses(0, 0, 0, overlap=1), None).overlap
+        losses(
+            three_heads(main, main, main), labels, labels, Losses(0, 0, 0, overlap=1), None, True
+        ).overlap
         for main in (right, missing)
     ]
     assert found == pytest.approx([0, 0.5], abs=0.01)
@@ -179,11 +205,11 @@ def test_distillation_is_the_residual_of_least_squares(rng):
     )
     residual = ours @ torch.linalg.solve(ours.T @ ours, ours.T @ theirs) - theirs
     plain = residual.square().sum() / (theirs - theirs.mean(0)).square().sum()
-    found = unexplained(features, targets, known)
+    found = feature_distillation_loss(features, targets, known)
     torch.testing.assert_close(found, plain, atol=1e-4, rtol=0)
     slopes = [torch.autograd.grad(value, features)[0] for value in (found, plain)]
     torch.testing.assert_close(*slopes, atol=1e-4, rtol=0)
-    assert unexplained(features, targets, known & False) == 0
+    assert feature_distillation_loss(features, targets, known & False) == 0
 
 
 @pytest.mark.parametrize("shape", [(8, 6, 3, 3), (24, 6, 1, 1)])

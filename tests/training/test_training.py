@@ -23,12 +23,12 @@ from pidnet_deploy import (
     save_model,
     train,
 )
-from pidnet_deploy.artifacts.card import Switches
 from pidnet_deploy.artifacts.classes import CAMVID, CITYSCAPES
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
 from pidnet_deploy.imaging import reference
-from pidnet_deploy.training.learner import Learner
 from pidnet_deploy.training.recipe import NAMES, PACKAGED, Losses, Recipe, resolve_recipe
+from pidnet_deploy.training.trainer import Trainer
+from tests.networks import random_model
 from tests.support import CPU_BACKENDS, command, refused, save, torch_logits
 
 COLOURS = np.array([[200, 40, 40], [40, 200, 40], [40, 40, 200]])
@@ -125,7 +125,7 @@ def test_muon_pasting_and_a_teacher_resume_to_the_same_weights(monkeypatch):
         losses=Losses(overlap=1),
     )
     train(data_set(), "whole", recipe=recipe, device="cpu")
-    step = Learner.step
+    step = Trainer.step
 
     def stopping(self, batch, number, steps):
         assert batch[3].shape == (2, 8, 8, 64)
@@ -134,7 +134,7 @@ def test_muon_pasting_and_a_teacher_resume_to_the_same_weights(monkeypatch):
         return step(self, batch, number, steps)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", stopping)
+        patch.setattr(Trainer, "step", stopping)
         with pytest.raises(KeyboardInterrupt):
             train("d", "cut", recipe=recipe, device="cpu")
     train("d", "cut", recipe=recipe, device="cpu", resume=True)
@@ -167,14 +167,14 @@ def test_cudnn_times_its_kernels_for_training_steps_only():
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(monkeypatch):
-    step = Learner.step
+    step = Trainer.step
 
     def poisoned(self, batch, number, steps):
         if number == 3:
             next(self._model.parameters()).data.fill_(torch.nan)
         return step(self, batch, number, steps)
 
-    monkeypatch.setattr(Learner, "step", poisoned)
+    monkeypatch.setattr(Trainer, "step", poisoned)
     with pytest.raises(CheckError, match="loss is nan at step 4"):
         train(data_set(), "run", epochs=5, batch_size=2)
     assert load_model("run/last.safetensors").card.recipe["epochs"] == 5
@@ -202,8 +202,12 @@ def test_two_processes_share_a_run():
 @pytest.mark.parametrize(
     ("variant", "network", "losses"),
     [
-        ("s-simple", Switches(), Losses(ohem=False)),
-        ("s", Switches("none", "bag", "dappm", False), Losses(0, 0, 0)),
+        ("s-simple", {}, Losses(ohem=False)),
+        (
+            "s",
+            {"lateral": "none", "fusion": "bag", "pyramid": "dappm", "widest_pool": False},
+            Losses(0, 0, 0),
+        ),
     ],
 )
 def test_an_ablation_is_recorded_and_exports_builds_and_runs(variant, network, losses):
@@ -213,14 +217,14 @@ def test_an_ablation_is_recorded_and_exports_builds_and_runs(variant, network, l
         recipe=Recipe(epochs=1, batch_size=2, network=network, losses=losses),
     )
     onnx = export_onnx(done)
-    assert (onnx.card.variant, onnx.card.network) == (variant, network)
+    assert (onnx.card.variant, onnx.card.config | network) == (variant, onnx.card.config)
     assert onnx.card.recipe["losses"]["ohem"] == losses.ohem
     image = sample(0)[0]
     expected = torch_logits(load_model(done), [image])[0]
     for backend in CPU_BACKENDS:
         found = Segmenter(onnx, backend=backend, device="cpu").logits(image)
         np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
-    assert build_engine(onnx, precision="fp16").card.network == network
+    assert build_engine(onnx, precision="fp16").card.config == onnx.card.config
 
 
 def pascal(masks, lists):
@@ -287,7 +291,7 @@ def test_each_recipe_and_layout(recipe, layout, first, count):
     Path("r.toml").write_text("\ufeff" + "\r\n".join(lines), encoding="utf-8")
     card = load_model(train("d", recipe="r.toml", weights="random", epochs=1, batch_size=2)).card
     assert (card.classes[0], len(card.classes)) == (first, count)
-    assert card.network.widest_pool is (False if count > 50 else None)
+    assert card.config["widest_pool"] is (count < 50)
 
 
 def test_every_packaged_recipe_is_valid():
@@ -321,6 +325,27 @@ def test_the_authors_imagenet_weights_start_a_run(shared, caplog):
     assert "new: fork.boundary, pyramid, pag3.query" in caplog.text
 
 
+@pytest.mark.parametrize("seed", [0, 4])
+def test_fine_tuning_keeps_a_custom_networks_shape_and_tensors(seed):
+    before = random_model(seed)
+    save_model(before, "pruned.safetensors")
+    Path("names").write_text("\n".join(before.card.classes))
+    labels = len(before.card.classes)
+    data_set(write=lambda ids: ids % labels)
+    recipe = Recipe(epochs=1, batch_size=2, learning_rate=1e-9, optimizer="muon", classes="names")
+    done = train("d", weights="pruned.safetensors", recipe=recipe)
+    after = load_model(done)
+    assert (done.folder, after.card.config) == (Path("runs/pidnet_custom"), before.card.config)
+    torch.testing.assert_close(dict(after.named_parameters()), dict(before.named_parameters()))
+
+    train("d", weights="pruned.safetensors", recipe=recipe, epochs=2, resume=True)
+    with pytest.raises(PidnetError, match="holds PIDNet-custom, and cannot start PIDNet-S"):
+        train("d", "other", weights="pruned.safetensors", variant="s")
+    save_model(random_model(seed + 1), "pruned.safetensors")
+    with pytest.raises(PidnetError, match="other widths or depths"):
+        train("d", weights="pruned.safetensors", recipe=recipe, epochs=3, resume=True)
+
+
 def test_other_classes_replace_only_the_last_layer_of_each_head(trained, caplog):
     caplog.set_level("INFO", "pidnet_deploy")
     recipe = Recipe(epochs=1, batch_size=2, learning_rate=1e-9)
@@ -348,6 +373,9 @@ def test_other_classes_replace_only_the_last_layer_of_each_head(trained, caplog)
         (lambda: Path("d/images/train/2.png").write_text("cut"), [], "2.png is not an image"),
         (lambda: Path("r").write_text("epoch = 3"), ["--recipe", "r"], "unknown field `epoch`"),
         (lambda: Path("r").write_text("epochs ="), ["--recipe", "r"], "recipe r"),
+        (lambda: Path("r").write_text("network.stem = 3"), ["--recipe", "r"], "no `stem`"),
+        (lambda: Path("r").write_text("network.fusion = 'x'"), ["--recipe", "r"], "`fusion`"),
+        (lambda: None, ["--variant", "custom"], "pass its checkpoint"),
         (lambda: None, ["--recipe", "kitti"], "pascal-context-59"),
         (lambda: None, ["--batch-size", "1"], "batch_size"),
         (

@@ -17,16 +17,16 @@ from pidnet_deploy.training.tasks import Task
 
 _POLY_POWER = 0.9
 _BN_MOMENTUM = 0.1
-_LEAST_WARMUP = 100  # steps; AdamW's first ones move every weight by the whole rate
+_MIN_WARMUP = 100  # steps; AdamW's first ones move every weight by the whole rate
 _HIDDEN_WIDTH = 32
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
     """Return the schedule's rate. "step" divides it by ten after each third of the run."""
-    rising = recipe.warmup * steps
-    if rising and recipe.pretrained and recipe.optimizer == "adamw":
-        rising = max(rising, _LEAST_WARMUP)
-    warm = min((step + 1) / (rising + 1), 1)
+    warmup_steps = recipe.warmup * steps
+    if warmup_steps and recipe.pretrained and recipe.optimizer == "adamw":
+        warmup_steps = max(warmup_steps, _MIN_WARMUP)
+    warm = min((step + 1) / (warmup_steps + 1), 1)
     if recipe.schedule == "step":
         return recipe.learning_rate * warm * 0.1 ** (3 * step // steps)
     return recipe.learning_rate * warm * (1 - step / steps) ** _POLY_POWER
@@ -44,25 +44,26 @@ def last_step(recipe: Recipe, steps: int) -> int:
 
 def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, Optimizer]:
     """Return the optimisers, under the names that their saved state has."""
-    learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    params = [parameter for parameter in model.parameters() if parameter.requires_grad]
     decay = recipe.weight_decay
     if recipe.optimizer == "sgd":
-        return {"optimiser": torch.optim.SGD(learnt, momentum=0.9, weight_decay=decay, fused=True)}
+        return {"optimiser": torch.optim.SGD(params, momentum=0.9, weight_decay=decay, fused=True)}
     optimisers: dict[str, Optimizer] = {}
     if recipe.optimizer == "muon":  # for the hidden convs; the first and the last suit AdamW
-        hidden = {p: None for p in learnt if p.ndim == 4 and min(p.shape[:2]) >= _HIDDEN_WIDTH}
+        hidden = {p: None for p in params if p.ndim == 4 and min(p.shape[:2]) >= _HIDDEN_WIDTH}
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        optimisers["muon"] = Muon(list(hidden), decay, dtype)
-        learnt = [parameter for parameter in learnt if parameter not in hidden]
+        if hidden:  # a very narrow network has none
+            optimisers["muon"] = Muon(list(hidden), decay, dtype)
+        params = [parameter for parameter in params if parameter not in hidden]
     groups = [  # AdamW's decay is strong, and would shrink BN's scales too
-        {"params": [p for p in learnt if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in learnt if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in params if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return optimisers | {"optimiser": torch.optim.AdamW(groups, fused=True)}
 
 
-class _Training(nn.Module):
-    """Makes a task's way of running the network a `forward`, which DDP needs to see."""
+class _TaskForward(nn.Module):
+    """Wraps `Task.outputs` as a module's `forward`, which is the only method that DDP hooks."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
@@ -72,37 +73,37 @@ class _Training(nn.Module):
         return self._task.outputs(self.model, pixels)
 
 
-class Learner:
+class Trainer:
     """Trains channels last, and in BF16 where the device has it."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, team: Distributed) -> None:
-        self._task, self._recipe, self._team = task, recipe, team
-        self._model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, dist: Distributed) -> None:
+        self._task, self._recipe, self._dist = task, recipe, dist
+        self._model = model.to(dist.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average: nn.Module = copy.deepcopy(self._model).eval().requires_grad_(False)
-        self._forward = team.spread(_Training(self._model, task))
+        self._forward = dist.wrap_ddp(_TaskForward(self._model, task))
         kinds = nn.BatchNorm2d, nn.SyncBatchNorm
         fresh = () if recipe.pretrained else self._model.modules()
         self._norms = [module for module in fresh if isinstance(module, kinds)]
-        self._kind = torch.device(team.device).type
-        self.precision = "bf16" if has_bf16(team.device) and recipe.mixed_precision else "fp32"
+        self._device_type = torch.device(dist.device).type
+        self.precision = "bf16" if has_bf16(dist.device) and recipe.mixed_precision else "fp32"
         self._optimisers = _optimisers(self._model, recipe, self.precision)
         self._floats = [
             [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
             for module in (self.average, self._model)
         ]
 
-    @cudnn_benchmark()  # which pays for crops of one size, and not for validation's images
+    @cudnn_benchmark()  # this pays off for crops of one size, but not for validation images
     def step(self, batch: list[Tensor], step: int, steps: int) -> float:
         """Learn from a batch, and return its loss. One that is not finite changes no weight."""
-        pixels, *targets = (tensor.to(self._team.device, non_blocking=True) for tensor in batch)
-        for norm in self._norms:  # a plain mean at first, so that no made-up statistics linger
+        pixels, *targets = (tensor.to(self._dist.device, non_blocking=True) for tensor in batch)
+        for norm in self._norms:  # a plain mean at first, so that initial values do not count
             norm.momentum = max(_BN_MOMENTUM, 1 / (step + 1))
-        with torch.autocast(self._kind, torch.bfloat16, self.precision == "bf16"):
+        with torch.autocast(self._device_type, torch.bfloat16, self.precision == "bf16"):
             outputs = self._forward(pixels)
         loss = self._task.loss(outputs, *targets)
         self._model.zero_grad()
         loss.backward()
-        value = self._team.total(loss.detach()) / self._team.size
+        value = self._dist.all_reduce(loss.detach()) / self._dist.world_size
         if not value.isfinite():
             raise CheckError(f"the loss is {float(value)} at step {step + 1}")
         for optimiser in self._optimisers.values():
@@ -126,7 +127,7 @@ class Learner:
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        """Take up where `state` was."""
+        """Load what `state()` returned."""
         parts = defaultdict[str, dict[str, Tensor]](dict)
         for key, tensor in state.items():
             part, _, name = key.partition(".")
@@ -135,12 +136,12 @@ class Learner:
         self.average.load_state_dict(parts["average"])
         for part, optimiser in self._optimisers.items():
             whole = optimiser.state_dict()
-            learnt = [
+            params = [
                 parameter for group in optimiser.param_groups for parameter in group["params"]
             ]
             for key, tensor in parts[part].items():
                 index, _, name = key.partition(".")
                 if tensor.ndim:  # the fused optimisers pair elements by their place in memory
-                    tensor = torch.empty_like(learnt[int(index)]).copy_(tensor)
+                    tensor = torch.empty_like(params[int(index)]).copy_(tensor)
                 whole["state"].setdefault(int(index), {})[name] = tensor
             optimiser.load_state_dict(whole)

@@ -4,20 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from pidnet_deploy.models.layers import ConvBn
-from pidnet_deploy.models.network import PIDNet
-from pidnet_deploy.models.variants import Variant
+from pidnet_deploy.models.pidnet.config import PIDNetConfig
+from pidnet_deploy.models.pidnet.network import PIDNet
 
-_SHARED = (
-    "stem",
-    "context3",
-    "context4",
-    "context5",
-    "detail3",
-    "detail4",
-    "detail5",
-    "pag3",
-    "pag4",
-)
+_SHARED = "stem context3 context4 context5 detail3 detail4 detail5 pag3 pag4".split()
 _FEATURES = 2048
 
 
@@ -27,13 +17,15 @@ class Classifier(nn.Module):
     The layers that it shares with `PIDNet` keep their names, so its weights can start a run.
     """
 
-    def __init__(self, variant: Variant, classes: int) -> None:
+    def __init__(self, config: PIDNetConfig, classes: int) -> None:
         super().__init__()
-        whole = PIDNet(variant, 1, auxiliary=False)
+        whole = PIDNet(config, 1, auxiliary=False)
         for name in _SHARED:
             self.add_module(name, whole.get_submodule(name))
         self.fork = nn.ModuleDict({"detail": whole.get_submodule("fork.detail")})
-        self.merge = ConvBn(20 * variant.width, _FEATURES, 1, relu=True)
+        self.merge = ConvBn(
+            config.detail5.width + config.context5[-1].width, _FEATURES, 1, relu=True
+        )
         self.classifier = nn.Linear(_FEATURES, classes)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A run's loss and score, as a picture."""
+"""Charts of a training run's loss and validation score."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,14 @@ _WIDTH, _HEIGHT, _MARGIN = 420, 260, 50
 
 
 class Epoch(Struct, frozen=True):
-    """One line of the history."""
+    """One epoch of a run's history."""
 
     number: int
     loss: float
     score: float | None  # None where there was no validation
 
 
-def curves(history: Sequence[Epoch], metric: str) -> str:
+def training_curves(history: Sequence[Epoch], metric: str) -> str:
     """Return two charts, as SVG."""
     losses = [(epoch.number, epoch.loss) for epoch in history]
     scores = [(epoch.number, epoch.score) for epoch in history if epoch.score is not None]

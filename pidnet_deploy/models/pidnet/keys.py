@@ -1,10 +1,13 @@
-"""Translation of other projects' state-dict keys into ours."""
+"""Translation of the authors' and mmsegmentation's state-dict keys into ours."""
 
 import re
+from collections.abc import Callable
+
+from pidnet_deploy.models.architecture import StateDict
+
+Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
 
 # Each table is applied in order, every rule to the result of the one before.
-_WRAPPERS = ((r"^((module|model|_orig_mod)\.)+", ""),)
-
 _AUTHORS = (
     (r"^conv1\.0\.", "stem.0.conv."),
     (r"^conv1\.1\.", "stem.0.bn."),
@@ -63,12 +66,12 @@ _MMSEG = (
     (r"head\.norm\.", "head.scores.bn."),
 )
 
-_BOTH = (
+_BOTH: Rules = (
     (r"\.downsample\.", ".shortcut."),
     (r"^(detail5|boundary4|boundary5)\.0\.", r"\1."),
     (r"^boundary3\.", "fork.boundary."),
     (r"^detail3\.0\.", "fork.detail."),
-    *((rf"^detail3\.{n + 1}\.", f"detail3.{n}.") for n in range(2)),
+    (r"^detail3\.([0-9]{1,3})\.", lambda found: f"detail3.{int(found[1]) - 1}."),
     (r"^spp\.compression\.", "spp.compress."),
     (r"^spp\.", "pyramid."),
     (r"^dfm\.conv\.", "bag.mix."),
@@ -77,25 +80,32 @@ _BOTH = (
 _LOSS_BUFFERS = re.compile(r"(sem_loss|sb_loss|bd_loss)\.")
 
 
-def translate(keys: list[str]) -> dict[str, str]:
-    """Map each key of the authors', mmsegmentation's or our own naming to ours.
+def translate_keys(keys: list[str]) -> dict[str, str] | None:
+    """Map each key to ours, or return None if they are not PIDNet's.
 
     The buffers of the loss functions are left out. Keys that no rule knows pass through, for the
     strict load to refuse.
     """
-    bare = {key: _rewrite(key, _WRAPPERS) for key in keys}
-    names = bare.values()
-    rules: tuple[tuple[str, str], ...]
-    if any(name.startswith("context3.") for name in names):
-        rules = ()
-    elif any("i_branch_layers." in name for name in names):
-        rules = _MMSEG + _BOTH
-    else:
-        rules = _AUTHORS + _BOTH
-    return {k: _rewrite(name, rules) for k, name in bare.items() if not _LOSS_BUFFERS.match(name)}
+    rules: Rules = ()
+    if not any(key.startswith("context3.") for key in keys):
+        rules = (_MMSEG if _is_mmseg(keys) else _AUTHORS) + _BOTH
+    names = {key: _rewrite(key, rules) for key in keys if not _LOSS_BUFFERS.match(key)}
+    has_context = any(name.startswith("context4.") for name in names.values())
+    return names if has_context and "stem.0.conv.weight" in names.values() else None
 
 
-def _rewrite(key: str, rules: tuple[tuple[str, str], ...]) -> str:
+def implied_tensors(state: StateDict, original_keys: list[str]) -> StateDict:
+    """Return zeros for the stem's biases, which mmsegmentation does not have."""
+    convs = ("stem.0.conv", "stem.1.conv") if _is_mmseg(original_keys) else ()
+    weights = {conv: state[f"{conv}.weight"] for conv in convs if f"{conv}.weight" in state}
+    return {f"{conv}.bias": weight.new_zeros(weight.shape[:1]) for conv, weight in weights.items()}
+
+
+def _is_mmseg(keys: list[str]) -> bool:
+    return any("i_branch_layers." in key for key in keys)
+
+
+def _rewrite(key: str, rules: Rules) -> str:
     for pattern, replacement in rules:
         key = re.sub(pattern, replacement, key, count=1)
     return key

@@ -18,18 +18,18 @@ def light_bag_inputs(detail: Tensor, context: Tensor, boundary: Tensor) -> tuple
 
 def attend(detail: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Apply equations 7 and 8, and the ReLU that follows. `key` and `value` are smaller maps."""
-    likeness = (query * upsample(key, detail)).sum(1, keepdim=True)
-    return blend(detail, upsample(value, detail), likeness.sigmoid()).relu_()
+    similarity = (query * upsample(key, detail)).sum(1, keepdim=True)
+    return blend(detail, upsample(value, detail), similarity.sigmoid()).relu_()
 
 
 class Pag(nn.Module):
     """Let context into the detail branch where the two look alike."""
 
-    def __init__(self, context: int, detail: int) -> None:
+    def __init__(self, context: int, detail: int, embedding: int) -> None:
         super().__init__()
         self.lateral = ConvBn(context, detail, 1)
-        self.query = ConvBn(detail, detail // 2, 1)
-        self.key = ConvBn(detail, detail // 2, 1)
+        self.query = ConvBn(detail, embedding, 1)
+        self.key = ConvBn(detail, embedding, 1)
 
     def forward(self, detail: Tensor, context: Tensor) -> Tensor:
         value = self.lateral(context)
@@ -48,20 +48,14 @@ class Addition(nn.Module):
 
 
 class NoLateral(nn.Module):
-    """Leave the detail branch to itself."""
-
-    def __init__(self, context: int, detail: int) -> None:
-        super().__init__()
+    """Give the detail branch no context, in place of Pag."""
 
     def forward(self, detail: Tensor, context: Tensor) -> Tensor:
-        return detail.relu_()
+        return detail.relu()
 
 
 class Sum(nn.Module):
     """Add the three branches, in place of Bag."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
 
     def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
         return detail + boundary + upsample(context, detail)
@@ -70,9 +64,9 @@ class Sum(nn.Module):
 class Bag(nn.Module):
     """Take detail at boundaries and context elsewhere (equation 10)."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.mix = BnReluConv(width, width, 3)
+        self.mix = BnReluConv(inputs, outputs, 3)
 
     def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
         return self.mix(blend(upsample(context, detail), detail, boundary.sigmoid()))
@@ -81,10 +75,10 @@ class Bag(nn.Module):
 class LightBag(nn.Module):
     """Bag with two 1x1 convs in place of the 3x3 (equation 11)."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.detail = ConvBn(width, width, 1)
-        self.context = ConvBn(width, width, 1)
+        self.detail = ConvBn(inputs, outputs, 1)
+        self.context = ConvBn(inputs, outputs, 1)
 
     def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
         detail, context = light_bag_inputs(detail, upsample(context, detail), boundary)

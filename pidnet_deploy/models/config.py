@@ -1,0 +1,41 @@
+"""The base of every architecture's config, and the config of a residual block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from pidnet_deploy.core.errors import PidnetError
+
+Width = Annotated[int, Meta(ge=1, le=2**16)]  # in channels
+ConfigT = TypeVar("ConfigT", bound="Config")
+
+
+class Config(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The widths, depths and choices of layers from which a network is built."""
+
+    def ablated(self: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
+        """Apply a recipe's `network` table."""
+        if changes:
+            raise PidnetError("this architecture has no `network` options; leave them out")
+        return self
+
+    def is_ablation_of(self, other: Any) -> bool:
+        """Say whether `other`, as it is or with some `network` table, gives this config."""
+        return self == other
+
+
+class Block(Struct, frozen=True, forbid_unknown_fields=True):
+    """A residual block: a basic block has one inner width, and a bottleneck has two."""
+
+    inner: Annotated[tuple[Width, ...], Meta(min_length=1, max_length=2)]
+    width: Width  # of its output
+    shortcut: Literal["identity", "conv"] = "identity"
+
+
+Stage = Annotated[tuple[Block, ...], Meta(max_length=256)]
+
+
+def width_after(blocks: Sequence[Block], inputs: int) -> int:
+    """Return the output width of a stage, which may be empty."""
+    return blocks[-1].width if blocks else inputs
