@@ -39,7 +39,7 @@ class Weights(Struct, frozen=True):
     path: str | None = None
 
     def without_folders(self) -> "Weights":
-        """Return the form that is written to files, which users may pass on."""
+        """Return the form that is written to files, which must not reveal a local path."""
         return replace(self, path=self.path and self.name)
 
     @property
@@ -69,7 +69,7 @@ class Calibration(Struct, frozen=True):
     float_layers: tuple[str, ...]
 
     def describe(self) -> str:
-        """Return a few lines for people."""
+        """Summarise the calibration in a few lines."""
         others = f"{self.held_out} held out" if self.held_out else "its mirror image"
         drop = "" if self.miou_drop is None else f", and mIoU changes by {-self.miou_drop:+.2f}"
         kept = f"\nNot quantised: {', '.join(self.float_layers)}." if self.float_layers else ""
@@ -137,7 +137,7 @@ class Card(Struct, frozen=True, kw_only=True):
         return msgspec.json.encode(self.without_folders()).decode()
 
     def without_folders(self) -> "Card":
-        """Return the card with its files known only by their names and hashes."""
+        """Return the card with only names and hashes for its files, and no folders."""
         plan = self.plan and replace(self.plan, onnx=PurePath(self.plan.onnx).name)
         return replace(self, weights=self.weights.without_folders(), plan=plan)
 
@@ -154,7 +154,7 @@ class Card(Struct, frozen=True, kw_only=True):
         return None
 
     def describe(self) -> str:
-        """Return one line for people."""
+        """Summarise the card in one line."""
         size = format_size(self.size) if self.size else "any size"
         batch = {1: "", None: ", any batch"}.get(self.batch, f", batch {self.batch}")
         return (

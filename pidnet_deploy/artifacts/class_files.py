@@ -17,13 +17,13 @@ _COLUMNS = {
     "g": ("g", "green"),
     "b": ("b", "blue"),
 }
-_GAP = r"[\s,;:]+"
-_RGB = rf"(?P<r>\d{{1,3}}){_GAP}(?P<g>\d{{1,3}}){_GAP}(?P<b>\d{{1,3}})"
-_ID, _NAME = rf"(?P<id>\d{{1,3}}){_GAP}", r"(?P<name>[^\t,;]+?)"
-_FORMS = (  # every line of a file has the same one
-    rf"{_RGB}{_GAP}{_NAME}",
-    rf"{_ID}{_NAME}{_GAP}{_RGB}",
-    rf"{_NAME}{_GAP}{_RGB}",
+_SEP = r"[\s,;:]+"
+_RGB = rf"(?P<r>\d{{1,3}}){_SEP}(?P<g>\d{{1,3}}){_SEP}(?P<b>\d{{1,3}})"
+_ID, _NAME = rf"(?P<id>\d{{1,3}}){_SEP}", r"(?P<name>[^\t,;]+?)"
+_LINE_PATTERNS = (  # every line of a file has the same one
+    rf"{_RGB}{_SEP}{_NAME}",
+    rf"{_ID}{_NAME}{_SEP}{_RGB}",
+    rf"{_NAME}{_SEP}{_RGB}",
     rf"{_ID}{_NAME}",
     r"(?P<name>[^\t,;]+([,;][^\d\t,;]+)*)",  # "person, walking" is a name; "sky,1,2" is a mistake
 )
@@ -44,7 +44,7 @@ def read_rows(path: Path) -> list[Row]:
     check_class_count(max(len(lines) - 1, bool(lines)), str(path))
     if max(map(len, lines)) > _LONGEST_LINE:
         raise PidnetError(f"{path} has a line of more than {_LONGEST_LINE} characters")
-    records = _table(lines) or _lines(lines, path)
+    records = _parse_table(lines) or _parse_lines(lines, path)
     if "id" in records[0]:
         ids = [_number(record, "id", path) for record in records]
         if sorted(ids) != list(range(len(ids))):
@@ -65,7 +65,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _table(lines: list[str]) -> list[dict[str, str]]:
+def _parse_table(lines: list[str]) -> list[dict[str, str]]:
     """Read the lines as a table, if the first is a header that has a column of names."""
     header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
     titles = [re.sub(r"[\W_]", "", title.lower()) for title in header]
@@ -80,9 +80,9 @@ def _table(lines: list[str]) -> list[dict[str, str]]:
     return [{key: "".join(row[n : n + 1]) for key, n in places.items()} for row in rows]
 
 
-def _lines(lines: list[str], path: Path) -> list[dict[str, str]]:
+def _parse_lines(lines: list[str], path: Path) -> list[dict[str, str]]:
     bare = [line.replace('"', "").strip(" \t\xa0,;") for line in lines]
-    fitting = [[match for line in bare if (match := re.fullmatch(form, line))] for form in _FORMS]
+    fitting = [[m for line in bare if (m := re.fullmatch(each, line))] for each in _LINE_PATTERNS]
     matches = max(fitting, key=len)
     if odd := [line for line in bare if line not in {match[0] for match in matches}]:
         raise PidnetError(

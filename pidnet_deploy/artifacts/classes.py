@@ -61,7 +61,7 @@ window wood""".split()
 
 
 def _colour(index: int) -> Colour:
-    """Deal the id's bits out to the three channels, high bits first, so that ids look unlike."""
+    """Spread the id's bits over the channels' high bits, as PASCAL VOC's palette does."""
     red, green, blue = (
         sum(((index + 1) >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(3))
         for channel in range(3)
@@ -83,7 +83,7 @@ _SPELLINGS = {"pavement": "sidewalk", "signsymbol": "sign", "columnpole": "pole"
 
 
 def binary(name: str = "foreground", colour: Colour | None = None) -> Classes:
-    """Return the two classes of a task that has one thing to find."""
+    """Return the background and the one class of a binary task."""
     if canonical(name) == BACKGROUND:
         raise PidnetError("the only class is the background; name the class that is to be found")
     if colour == (0, 0, 0):

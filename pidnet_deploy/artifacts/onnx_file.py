@@ -19,7 +19,7 @@ OPSET = 18  # older CUDA providers of ONNX Runtime leave opset 19's Resize to th
 
 
 def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
-    """Return a sound ONNX model of ours, and its card."""
+    """Validate an ONNX file of ours, and return its model and its card."""
     try:
         model = onnx.load_model_from_string(data)
         if any(tensor.external_data for tensor in model.graph.initializer):
@@ -35,10 +35,10 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
             f"{path} has no card, so its classes and its input are unknown;"
             " export it from its checkpoint with pidnet-export"
         )
-    found = {value.name: _form(value) for value in (*model.graph.input, *model.graph.output)}
+    found = {value.name: _signature(value) for value in (*model.graph.input, *model.graph.output)}
     if PLANES in found:
         raise PidnetError(f"{path} is in DeepStream's form; export without --deepstream for this")
-    if any(found.get(value.name) != _form(value) for value in interface(card)):
+    if any(found.get(value.name) != _signature(value) for value in interface(card)):
         raise PidnetError(f"the card of {path} does not describe its graph; export it again")
     if len(card.classes) == 1:
         cut_at_logits(model)
@@ -47,7 +47,7 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
     return model, card
 
 
-def _form(value: onnx.ValueInfoProto) -> tuple[int, ...]:
+def _signature(value: onnx.ValueInfoProto) -> tuple[int, ...]:
     tensor = value.type.tensor_type
     return tensor.elem_type, *(dim.dim_value for dim in tensor.shape.dim)
 
@@ -56,15 +56,15 @@ def interface(card: Card) -> list[onnx.ValueInfoProto]:
     """Return the input, and then the outputs, of the graph that a card describes."""
     batch, classes = card.batch or "batch", len(card.classes)
     size = card.size or ("height", "width")
-    small = card.logits_size(card.size) if card.size else ("logits_height", "logits_width")
-    forms: dict[str, tuple[int, list[int | str]]] = {
+    logits = card.logits_size(card.size) if card.size else ("logits_height", "logits_width")
+    types: dict[str, tuple[int, list[int | str]]] = {
         IMAGE: (onnx.TensorProto.UINT8, [batch, *size, 3]),
-        LOGITS: (onnx.TensorProto.FLOAT, [batch, classes, *small]),
+        LOGITS: (onnx.TensorProto.FLOAT, [batch, classes, *logits]),
         "mask": (onnx.TensorProto.UINT8, [batch, *size]),
         "probabilities": (onnx.TensorProto.FLOAT, [batch, classes, *size]),
     }
     names = dict.fromkeys([IMAGE, card.output, LOGITS])
-    return [onnx.helper.make_tensor_value_info(name, *forms[name]) for name in names]
+    return [onnx.helper.make_tensor_value_info(name, *types[name]) for name in names]
 
 
 def declare(model: onnx.ModelProto, card: Card) -> None:
@@ -79,13 +79,13 @@ def declare(model: onnx.ModelProto, card: Card) -> None:
 
 
 def cut_at_logits(model: onnx.ModelProto) -> None:
-    """Remove the other outputs, and all that only they need."""
+    """Remove every output but the logits, and the nodes that only those need."""
     _keep(model.graph.output, {LOGITS})
     prune(model.graph)
 
 
 def prune(graph: onnx.GraphProto) -> None:
-    """Remove all that no output needs, and the shape notes that a rewrite may have outdated."""
+    """Remove unused nodes and initializers, and `value_info`, which a rewrite may outdate."""
     needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):

@@ -1,4 +1,4 @@
-"""A short way to write ONNX nodes."""
+"""Helpers that append ONNX nodes and constants to a graph."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ class Builder:
         return name
 
     def split(self, name: str, x: str, widths: list[int]) -> list[str]:
-        """Divide a tensor's channels."""
+        """Split a tensor along its channels."""
         outputs = [self.unique(f"{name}.{index}") for index in range(len(widths))]
         inputs = [x, self.integers(f"{name}.widths", *widths)]
         self.graph.node.append(helper.make_node("Split", inputs, outputs, outputs[0], axis=1))

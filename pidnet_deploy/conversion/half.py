@@ -1,4 +1,4 @@
-"""FP16, carried in the graph's own types."""
+"""Conversion of a graph's tensors and arithmetic to FP16."""
 
 import numpy as np
 import onnx
@@ -10,11 +10,11 @@ from pidnet_deploy.conversion.graph import rename
 from pidnet_deploy.core.errors import PidnetError
 
 _FP16_SCALES_OPSET = 19
-_LEAST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
+_MIN_SCALE = float(np.finfo(np.float16).smallest_subnormal)
 
 
 def to_fp16(model: onnx.ModelProto) -> None:
-    """Convert an FP32 graph that ends at the logits. They are handed out as FP32.
+    """Convert an FP32 graph that ends at the logits. The logits stay FP32.
 
     In TensorRT's INT8 form, this converts the scales and all that is not quantised.
     """
@@ -28,7 +28,7 @@ def to_fp16(model: onnx.ModelProto) -> None:
             if np.abs(values).max(initial=0) > np.finfo(np.float16).max:
                 raise PidnetError(f"{tensor.name} is too large for FP16; use FP32")
             if tensor.name in scales:  # TensorRT refuses one that has been rounded to 0
-                values = np.maximum(values, _LEAST_SCALE)
+                values = np.maximum(values, _MIN_SCALE)
             tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float16), tensor.name))
     for node in graph.node:
         for attribute in node.attribute:

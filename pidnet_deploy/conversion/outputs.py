@@ -23,9 +23,9 @@ def add_outputs(model: onnx.ModelProto, card: Card, *, strips: bool = True) -> N
         builder.op("Softmax", "probabilities", _upsample(builder, card, card.size), axis=1)
     elif card.output == "mask":
         if strips and card.size:
-            classes = _classes_by_strip(builder, card, card.size)
+            classes = _argmax_by_strip(builder, card, card.size)
         else:
-            classes = _classes(builder, _upsample(builder, card, card.size))
+            classes = _argmax(builder, _upsample(builder, card, card.size))
         builder.op("Cast", "mask", classes, to=onnx.TensorProto.UINT8)
     declare(model, card)
 
@@ -53,14 +53,14 @@ def _upsample(builder: Builder, card: Card, size: Size | None) -> str:
     return builder.resize("output.up", LOGITS, sizes, align_corners=card.align_corners)
 
 
-def _classes(builder: Builder, scores: str) -> str:
+def _argmax(builder: Builder, scores: str) -> str:
     best = builder.op("ArgMax", "output.argmax", scores, axis=1, keepdims=0)
     # TensorRT makes uint8 only from floats.
     return builder.op("Cast", "output.classes", best, to=onnx.TensorProto.FLOAT)
 
 
-def _classes_by_strip(builder: Builder, card: Card, size: Size) -> str:
-    """Widen the logits, then finish a few rows at a time, so that the scores stay in cache."""
+def _argmax_by_strip(builder: Builder, card: Card, size: Size) -> str:
+    """Upsample the width, then the height a strip at a time, so that scores stay in cache."""
     height = card.logits_size(size)[0]
     wide = _upsample(builder, card, (height, size[1]))
     rows_axis = builder.integers("output.rows", 2)
@@ -76,5 +76,5 @@ def _classes_by_strip(builder: Builder, card: Card, size: Size) -> str:
         bounds = (builder.integers("output.bound", row) for row in (read[0], read[-1] + 1))
         band = builder.op("Slice", "output.band", wide, *bounds, rows_axis)
         scores = builder.op("MatMul", "output.up", builder.constant("output.taps", matrix), band)
-        strips.append(_classes(builder, scores))
+        strips.append(_argmax(builder, scores))
     return builder.op("Concat", "output.strips", *strips, axis=1)

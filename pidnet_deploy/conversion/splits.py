@@ -1,4 +1,4 @@
-"""Undoing the merged convs of `models.fusion`, for TensorRT.
+"""Separating the convs that `fusion.SiblingConvs` merged, for TensorRT.
 
 TensorRT 10.3 and 10.7 are reported to find no kernel for a conv, a ReLU and a Split in a row.
 """

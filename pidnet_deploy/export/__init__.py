@@ -1,4 +1,4 @@
-"""From weights to an ONNX file. Only `convert` and `translate` import torch."""
+"""From weights to a checked ONNX file."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def export_onnx(
 
     Args:
         weights: A checkpoint, a weights name, or a model from `load_model`.
-        path: The file to write; by default `pidnet_<variant>.onnx`.
+        path: The file to write; by default named after the network, such as `pidnet_s.onnx`.
         variant: As for `load_model`.
         classes: As for `load_model`.
         size: (height, width); by default the weights' own, or 1024x2048.
@@ -72,15 +72,15 @@ def export_onnx(
         size = checked_size(size)
     if batch_size != "dynamic" and type(batch_size) is not int:
         raise PidnetError(f'batch_size must be a number or "dynamic", not {batch_size!r}')
-    known = size if isinstance(size, tuple) else (1, 1)
-    check_size(*known, "the size", 1 if batch_size == "dynamic" else batch_size)
+    fixed_size = size if isinstance(size, tuple) else (1, 1)
+    check_size(*fixed_size, "the size", 1 if batch_size == "dynamic" else batch_size)
     if tensorrt and precision != "int8":
         raise PidnetError("only INT8 has a form of its own for TensorRT")
     dataset = open_calibration(calib, precision)
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)
     else:
-        model = _detached(weights, classes)
+        model = _copy_for_export(weights, classes)
     simplifier = require("onnxsim", "export")
     from pidnet_deploy.artifacts.onnx_file import cut_at_logits
     from pidnet_deploy.conversion import convert, half, outputs
@@ -117,10 +117,10 @@ def export_onnx(
     return Exported(path, card, error)
 
 
-def _detached(model: Network, classes: ClassList | None) -> Network:
-    from pidnet_deploy.models.checkpoints import present_weights
+def _copy_for_export(model: Network, classes: ClassList | None) -> Network:
+    from pidnet_deploy.models.checkpoints import current_weights
 
     check_model(model)
     result = copy.deepcopy(model).cpu().float().eval()
-    result.card = replace(rename_classes(model.card, classes), weights=present_weights(model))
+    result.card = replace(rename_classes(model.card, classes), weights=current_weights(model))
     return result

@@ -19,7 +19,7 @@ _DYNAMIC_SIZES = ((192, 256), (129, 203))
 
 def check_against(model: Network, graph: bytes, card: Card) -> float:
     """Run a graph beside the unfused model, and return the relative error of its logits."""
-    # A network that has had little training is so unsure that rounding alone changes its masks.
+    # Only logits are gated: in a barely trained network, rounding alone changes the masks.
     gate = replace(GATES[card.precision], min_agreement=0, max_class_loss=None)
     comparator, run = Comparator(card.classes, card.size, card.output_stride), open_session(graph)
     for size in [card.size] if card.size else _DYNAMIC_SIZES:

@@ -25,7 +25,7 @@ from pidnet_deploy.core.files import (
     write_bytes,
 )
 from pidnet_deploy.data.layouts import Dataset, open_calibration
-from pidnet_deploy.export.profile import Given, resolve_profile
+from pidnet_deploy.export.profile import ShapeOption, resolve_profile
 from pidnet_deploy.models.named import remember
 from pidnet_deploy.runtime.gpu import trt
 from pidnet_deploy.runtime.gpu.driver import Gpu, NoGpuError, open_gpu
@@ -55,9 +55,9 @@ def build_engine(
     precision: Literal["fp32", "fp16", "int8"] | None = None,
     calib: PathLike | Dataset | None = None,
     output: Output | None = None,
-    min_shape: Given = None,
-    opt_shape: Given = None,
-    max_shape: Given = None,
+    min_shape: ShapeOption = None,
+    opt_shape: ShapeOption = None,
+    max_shape: ShapeOption = None,
     workspace_mib: int | None = None,
     device: str | int | None = None,
     timing_cache: PathLike | None = None,
@@ -93,7 +93,7 @@ def build_engine(
     from pidnet_deploy.export.qdq import to_tensorrt_form
 
     source = as_path(onnx, "the ONNX file")
-    graph, card = _read(source)
+    graph, card = _read_onnx(source)
     path = output_path(path or source.with_suffix(".plan"), "plan", source, timing_cache)
     output_path(card_path(path), None, source, timing_cache)
     check_card_path(path)
@@ -168,7 +168,7 @@ def build_cpu_engine(onnx: PathLike, path: PathLike | None = None) -> Built:
     from pidnet_deploy.compiler.cpu.aot import compile_ahead
 
     source = as_path(onnx, "the ONNX file")
-    graph, card = _read(source)
+    graph, card = _read_onnx(source)
     path = output_path(path or source.with_suffix(".cpu"), "CPU engine", source)
     if card.size is None or card.precision == "fp16":
         raise PidnetError(
@@ -180,7 +180,7 @@ def build_cpu_engine(onnx: PathLike, path: PathLike | None = None) -> Built:
     return Built(path, card)
 
 
-def _read(source: Path) -> tuple[ModelProto, Card]:
+def _read_onnx(source: Path) -> tuple[ModelProto, Card]:
     from onnx.numpy_helper import to_array
 
     from pidnet_deploy.artifacts.onnx_file import parse_model
@@ -196,7 +196,7 @@ def _read(source: Path) -> tuple[ModelProto, Card]:
 def _choose_output(
     output: Output | None, path: Path, card: Card, profile: Sequence[Shape]
 ) -> Output:
-    """End at the logits by default, and write no plan that its Triton server would refuse."""
+    """Return the plan's output. In a Triton repository, check the plan against the config."""
     from pidnet_deploy.export.triton_config import plan_requirements
 
     if output is not None:
@@ -208,8 +208,8 @@ def _choose_output(
             f"{server.config} serves this plan and lists the {server.output}; build with --output"
             f" {server.output}, or export the repository again with --output {output}"
         )
-    least, largest = profile[0], profile[-1]
-    if server.size and not least[1:] == largest[1:] == server.size:
+    minimum, largest = profile[0], profile[-1]
+    if server.size and not minimum[1:] == largest[1:] == server.size:
         raise PidnetError(
             f"{server.config} serves this plan at {format_size(server.size)}; build it from the"
             " model.onnx beside it"
@@ -218,8 +218,8 @@ def _choose_output(
         raise PidnetError(
             f"{server.config} lists other classes; build the plan from the model.onnx beside it"
         )
-    if server.batch and (least[0] > 1 or largest[0] < server.batch):
-        smallest, most = format_size((1, *least[1:])), format_size((server.batch, *largest[1:]))
+    if server.batch and (minimum[0] > 1 or largest[0] < server.batch):
+        smallest, most = format_size((1, *minimum[1:])), format_size((server.batch, *largest[1:]))
         advice = f"build with --min-shape {smallest} --max-shape {most}"
         raise PidnetError(
             f"{server.config} serves this plan in batches of 1 to {server.batch}; "

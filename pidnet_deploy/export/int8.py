@@ -1,19 +1,19 @@
 """From an FP32 graph and the user's images to an INT8 graph that passes the accuracy gate."""
 
 import copy
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice, tee
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from msgspec.structs import replace
+from msgspec import structs
 from numpy.typing import NDArray
 
-from pidnet_deploy.artifacts.card import Calibration, Card
+from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Calibration, Card
 from pidnet_deploy.artifacts.onnx_file import declare
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import write_bytes
@@ -91,7 +91,7 @@ def _input_batches(samples: Iterable[Sample], card: Card) -> Iterator[NDArray[np
 @contextmanager
 def _segmenter(model: onnx.ModelProto, card: Card) -> Iterator[Segmenter]:
     """Open a graph that ends at the logits on ONNX Runtime, which runs both INT8 forms."""
-    declare(model := copy.deepcopy(model), replace(card, output="logits"))
+    declare(model := copy.deepcopy(model), structs.replace(card, output="logits"))
     with TemporaryDirectory() as folder:
         write_bytes(file := Path(folder, "candidate.onnx"), model.SerializeToString())
         with Segmenter(file, backend="onnxruntime", device="cpu") as segmenter:
@@ -105,17 +105,14 @@ class _HeldOutCheck:
         self, model: onnx.ModelProto, card: Card, dataset: Dataset, held_out: list[Sample]
     ) -> None:
         self._card = card
-        self._cases: Iterable[Case]
-        if held_out:
-            images = tuple(Sample(sample.image, None) for sample in held_out)
-            self._cases = Cases(dataclasses.replace(dataset, samples=images), card, (1, 1))
-        else:  # the only image was calibrated on, so its mirror image is used
-            mirrored = np.ascontiguousarray(to_pixels(dataset.samples[0].image)[:, ::-1])
-            self._cases = [Case(mirrored, None, None, True)]
+        images = tuple(Sample(sample.image, None) for sample in held_out or dataset.samples)
+        self._cases: Iterable[Case] = Cases(replace(dataset, samples=images), card, DEFAULT_SIZE)
+        if not held_out:  # the only image was calibrated on, so its mirror image is used
+            self._cases = [replace(case, image=case.image[:, ::-1].copy()) for case in self._cases]
         self._expected = [prediction for _, prediction in self._predict(model)]
         if dataset.labelled and len(held_out) >= _MIN_LABELLED:
             with suppress(PidnetError):  # labels are optional, and may be of other classes
-                cases = Cases(dataclasses.replace(dataset, samples=tuple(held_out)), card, (1, 1))
+                cases = Cases(replace(dataset, samples=tuple(held_out)), card, DEFAULT_SIZE)
                 scores = Confusion(len(card.classes))
                 for case, expected in zip(cases, self._expected, strict=True):
                     assert case.labels is not None

@@ -1,4 +1,4 @@
-"""Driving TensorRT's builder: one path for TensorRT 10, 11 and TensorRT-RTX."""
+"""Calls to TensorRT's builder, the same for TensorRT 10, 11 and TensorRT-RTX."""
 
 import threading
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from pidnet_deploy.runtime.gpu.trt import Library
 
 @dataclass(frozen=True)
 class Settings:
-    """How to build, as opposed to what."""
+    """The options of a build."""
 
     gpu: Gpu | None  # TensorRT-RTX needs none
     profile: tuple[Shape, Shape, Shape]
@@ -96,9 +96,9 @@ def _build(
     builder = library.start(library.module.Builder)
     network, _parser = parse(library, builder, graph)
     config = configure(library, builder, card, settings)
-    timings = None if library.rtx else _Timings(library, config, settings)
+    timings = None if library.rtx else _TimingCache(library, config, settings)
     with progress.bar("Building", settings.progress, unit="step") as bar:
-        config.progress_monitor = _monitor(library.module, bar, cancelled)
+        config.progress_monitor = _progress_monitor(library.module, bar, cancelled)
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise library.failure(f"{library.name} {library.version} could not build the plan")
@@ -107,7 +107,7 @@ def _build(
     return bytes(plan)
 
 
-class _Timings:
+class _TimingCache:
     """The kernel timings of earlier builds, in the user's file or in our cache."""
 
     def __init__(self, library: Library, config: Any, settings: Settings) -> None:
@@ -135,7 +135,7 @@ class _Timings:
             cache.save(self._entry, data)
 
 
-def _monitor(trt: Any, bar: Any, cancelled: threading.Event) -> Any:
+def _progress_monitor(trt: Any, bar: Any, cancelled: threading.Event) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             bar.total = (bar.total or 0) + steps

@@ -1,4 +1,4 @@
-"""The range of input shapes that a plan is built for."""
+"""TensorRT's optimisation profile: the range of input shapes that a plan is built for."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,17 @@ from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Card, Shape, format_size
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.limits import check_size
 
-_LEAST: Shape = (1, 64, 64)
-_USUAL: Shape = (1, *DEFAULT_SIZE)
-_MOST: Shape = (8, 1088, 2048)  # holds both Cityscapes' frames and 1080p
+_DEFAULT_MIN: Shape = (1, 64, 64)
+_DEFAULT_OPT: Shape = (1, *DEFAULT_SIZE)
+_DEFAULT_MAX: Shape = (8, 1088, 2048)  # holds both Cityscapes' frames and 1080p
 
-Given = Sequence[int] | None  # (height, width), or (batch, height, width)
+ShapeOption = Sequence[int] | None  # (height, width), or (batch, height, width)
 
 
 def resolve_profile(
-    card: Card, minimum: Given, usual: Given, maximum: Given
+    card: Card, minimum: ShapeOption, usual: ShapeOption, maximum: ShapeOption
 ) -> tuple[Shape, Shape, Shape]:
-    """Complete the shapes that the user gave. Defaults give way to what was given."""
+    """Fill in the shapes that the user left out, so that they agree with those given."""
     fixed = (card.batch, *(card.size or (None, None)))
     given = [_axes(shape, fixed) for shape in (minimum, usual, maximum)]
     columns = []
@@ -24,8 +24,14 @@ def resolve_profile(
         if length := fixed[axis]:
             columns.append((length, length, length))
             continue
-        middle = middle or min(max(_USUAL[axis], low or 1), high or 2**31)
-        columns.append((low or min(_LEAST[axis], middle), middle, high or max(_MOST[axis], middle)))
+        middle = middle or min(max(_DEFAULT_OPT[axis], low or 1), high or 2**31)
+        columns.append(
+            (
+                low or min(_DEFAULT_MIN[axis], middle),
+                middle,
+                high or max(_DEFAULT_MAX[axis], middle),
+            )
+        )
     least, normal, most = zip(*columns, strict=True)
     if not all(low <= middle <= high for low, middle, high in columns):
         shapes = ", ".join(format_size(shape) for shape in (least, normal, most))
@@ -34,7 +40,7 @@ def resolve_profile(
     return least, normal, most
 
 
-def _axes(shape: Given, fixed: tuple[int | None, ...]) -> tuple[int | None, ...]:
+def _axes(shape: ShapeOption, fixed: tuple[int | None, ...]) -> tuple[int | None, ...]:
     if shape is None:
         return None, None, None
     if len(shape) not in (2, 3) or not all(type(n) is int and n > 0 for n in shape):

@@ -17,7 +17,7 @@ from pidnet_deploy.conversion.graph import UseDef, rename, sort
 from pidnet_deploy.conversion.splits import separate_convs
 
 
-class Pair(NamedTuple):
+class QdqPair(NamedTuple):
     """The Q and DQ nodes around one activation."""
 
     quantise: NodeProto
@@ -25,22 +25,22 @@ class Pair(NamedTuple):
 
     @property
     def output(self) -> str:
-        """Name the rounded value."""
+        """Name the dequantised value."""
         return self.dequantise.output[0]
 
 
-def pairs(graph: GraphProto) -> list[Pair]:
+def qdq_pairs(graph: GraphProto) -> list[QdqPair]:
     """List the quantised activations."""
     use_def = UseDef(graph)
     return [
-        Pair(node, user)
+        QdqPair(node, user)
         for node in graph.node
         if node.op_type == "QuantizeLinear" and node.input[0] not in use_def.constants
         for user in use_def.users[node.output[0]]
     ]
 
 
-def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
+def bypass(graph: GraphProto, unwanted: Iterable[QdqPair]) -> None:
     """Leave these activations in float."""
     use_def = UseDef(graph)
     for pair in unwanted:
@@ -53,15 +53,15 @@ def bypass(graph: GraphProto, unwanted: Iterable[Pair]) -> None:
     prune(graph)
 
 
-def _is_relu(use_def: UseDef, pair: Pair) -> bool:
-    """Say whether a pair does a ReLU's work, by starting its range at zero."""
+def _is_relu(use_def: UseDef, pair: QdqPair) -> bool:
+    """Say whether a ReLU was folded into a pair, whose range then starts at zero."""
     zero = use_def.constant(pair.quantise.input[2])
     already = use_def.producer[pair.quantise.input[0]].op_type == "Relu"
     return bool(zero.dtype == np.uint8 and zero == 0 and not already)
 
 
-def _keep_conv_inputs(graph: GraphProto) -> None:
-    """Keep only the pairs on the input of an INT8 conv, and on the skip input of its addition."""
+def _keep_only_conv_inputs(graph: GraphProto) -> None:
+    """Keep only the pairs on an INT8 conv's input, and on the skip input of its addition."""
     use_def = UseDef(graph)
 
     def is_int8_conv(node: NodeProto) -> bool:
@@ -72,32 +72,32 @@ def _keep_conv_inputs(graph: GraphProto) -> None:
             name = node.input[0]
         return node
 
-    def wanted(pair: Pair, user: NodeProto) -> bool:
+    def wanted(pair: QdqPair, user: NodeProto) -> bool:
         if user.op_type == "Add":
             return user.input[1] == pair.output and is_int8_conv(origin(user.input[0]))
         return is_int8_conv(user)
 
     unwanted = [
-        p for p in pairs(graph) if not any(wanted(p, user) for user in use_def.users[p.output])
+        p for p in qdq_pairs(graph) if not any(wanted(p, user) for user in use_def.users[p.output])
     ]
     bypass(graph, unwanted)
 
 
 def to_tensorrt_form(graph: GraphProto) -> None:
     """Make every Q/DQ signed with a zero point of 0, and leave the biases in float."""
-    _keep_conv_inputs(graph)
+    _keep_only_conv_inputs(graph)
     builder = Builder(graph)
     _quantise_pixels_as_floats(graph, builder)
     use_def = UseDef(graph)
     zero = builder.constant("int8.zero", 0, np.int8)
-    for pair in pairs(graph):
+    for pair in qdq_pairs(graph):
         name = pair.output
         scale, old_zero = (use_def.constant(parameter) for parameter in pair.quantise.input[1:])
         if old_zero.dtype == np.uint8:
             if _is_relu(use_def, pair):
                 pair.quantise.input[0] = builder.op("Relu", f"{name}.relu", pair.quantise.input[0])
-            reach = max(int(old_zero), 255 - int(old_zero))
-            signed = builder.constant(f"{name}.scale", scale * reach / 127)
+            largest = max(int(old_zero), 255 - int(old_zero))
+            signed = builder.constant(f"{name}.scale", scale * largest / 127)
             pair.quantise.input[1:] = pair.dequantise.input[1:] = [signed, zero]
 
     for node in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
@@ -105,7 +105,7 @@ def to_tensorrt_form(graph: GraphProto) -> None:
             steps, scale = use_def.constant(node.input[0]), use_def.constant(node.input[1])
             values = steps * scale.reshape(-1, *[1] * (steps.ndim - 1))
             floats = builder.constant(f"{node.output[0]}.float", values)
-            if steps.dtype == np.int8:  # a weight, which every release takes through a Q
+            if steps.dtype == np.int8:  # a weight, which every release accepts behind a Q
                 name = f"{node.output[0]}.int8"
                 node.input[0] = builder.op("QuantizeLinear", name, floats, *node.input[1:], axis=0)
             else:

@@ -21,7 +21,7 @@ from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.core.errors import PidnetError, require
 from pidnet_deploy.export.blocks import input_path
-from pidnet_deploy.export.qdq import Pair, bypass, pairs
+from pidnet_deploy.export.qdq import QdqPair, bypass, qdq_pairs
 from pidnet_deploy.export.rounding import round_weights
 
 _ZERO = 128  # the pixel value that stands for the mean
@@ -51,7 +51,7 @@ class Quantiser:
             low, high = (np.array([value - _ZERO], np.float32) for value in (0, 255))
             ranges[centred] = self._tools.calibrate.TensorData(lowest=low, highest=high)
         types = self._tools.QuantType
-        with _quiet():
+        with _root_logger_untouched():
             quantiser = self._tools.QDQQuantizer(
                 model,
                 per_channel=True,
@@ -82,12 +82,12 @@ class Quantiser:
                 return next(({IMAGE: batch} for batch in batches), None)
 
         try:
-            with tempfile.TemporaryDirectory() as folder, _quiet():
+            with tempfile.TemporaryDirectory() as folder, _root_logger_untouched():
                 onnx.save(self._float, Path(folder, "float.onnx"))
                 calibrator = self._tools.create_calibrator(
                     Path(folder, "float.onnx"),
                     _OPERATORS,
-                    augmented_model_path=str(Path(folder, "watched.onnx")),
+                    augmented_model_path=str(Path(folder, "augmented.onnx")),
                     # The mean of each image's extremes, so that one odd image sets no range.
                     extra_options={"moving_average": True},
                 )
@@ -107,7 +107,7 @@ class Quantiser:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _root_logger_untouched() -> Iterator[None]:
     """Keep the quantiser's calls to the root logger from configuring the application's logging."""
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
@@ -135,7 +135,7 @@ def _with_fused_nodes(graph: onnx.GraphProto, convs: Collection[str]) -> list[st
     return names
 
 
-def _unwanted_pairs(graph: onnx.GraphProto) -> list[Pair]:
+def _unwanted_pairs(graph: onnx.GraphProto) -> list[QdqPair]:
     """List the Q/DQ pairs on the logits and before average pools.
 
     Rounding the logits only moves the mask's edges, and OpenVINO pads a uint8 pool wrongly.
@@ -143,7 +143,7 @@ def _unwanted_pairs(graph: onnx.GraphProto) -> list[Pair]:
     users = UseDef(graph).users
     return [
         pair
-        for pair in pairs(graph)
+        for pair in qdq_pairs(graph)
         if pair.output == LOGITS
         or any(user.op_type == "AveragePool" for user in users[pair.output])
     ]

@@ -18,19 +18,19 @@ def round_weights(weights: NDArray[np.float32]) -> NDArray[np.float32]:
     scale = np.maximum(np.abs(kernels).max((1, 2), keepdims=True), 1e-30) / LARGEST_STEP
     exact = kernels / scale
     steps = np.rint(exact)
-    steps += _moves(exact - steps)
+    steps += _corrections(exact - steps)
 
-    # Each kernel can give one more move, towards its own remaining error.
+    # To cancel a filter's sum too, each kernel may move one more weight, towards its own error.
     errors = exact - steps
-    left = errors.sum(2)
-    taps = (errors * np.sign(left)[..., None]).argmax(2)[..., None]
-    moved = np.take_along_axis(steps, taps, 2) + _moves(left)[..., None]
+    remaining = errors.sum(2)
+    taps = (errors * np.sign(remaining)[..., None]).argmax(2)[..., None]
+    moved = np.take_along_axis(steps, taps, 2) + _corrections(remaining)[..., None]
     np.put_along_axis(steps, taps, moved, 2)
     return (steps * scale).astype(np.float32).reshape(weights.shape)
 
 
-def _moves(errors: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return the fewest whole steps, at the largest errors, that cancel the last axis's sum."""
+def _corrections(errors: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return steps of +1 or -1, at the largest errors, that cancel the last axis's sum."""
     total = np.rint(errors.sum(-1, keepdims=True))
     rank = np.argsort(np.argsort(-errors * np.sign(total), -1), -1)
     return np.sign(total) * (rank < np.abs(total))

@@ -29,22 +29,22 @@ from pidnet_deploy.core.limits import check_size
 from pidnet_deploy.export import Exported
 from pidnet_deploy.export.triton_config import DEFAULT_CONFIG, PLAN, TENSORRT_CONFIG, config_text
 
-# `export_onnx`, with its weights and options given, and its path and these keywords still open.
+# `export_onnx` with its weights and options bound. It still takes `path`, `batch_size`, `output`.
 Export = Callable[..., Exported]
-_TEXTS = "pidnet_serving"
+_HASHES_KEY = "pidnet_serving"  # in the model's metadata: the hash of each text file beside it
 _log = logging.getLogger(__name__)
 
 
-def write_triton(export: Export, folder: PathLike, most: int) -> Exported:
-    """Write a repository with one model, which the server batches up to `most` images."""
+def write_triton(export: Export, folder: PathLike, max_batch: int) -> Exported:
+    """Write a repository with one model, which the server batches up to `max_batch` images."""
     root = output_folder(folder)
-    check_size(1, 1, "", most)
-    model, done = _graph(export)
+    check_size(1, 1, "", max_batch)
+    model, done = _export_for_serving(export)
     name = done.card.file_stem
     path = root / name / "1" / "model.onnx"
     texts = {
-        root / name / DEFAULT_CONFIG: config_text(name, "onnxruntime", done.card, most),
-        root / name / TENSORRT_CONFIG: config_text(name, "tensorrt", done.card, most),
+        root / name / DEFAULT_CONFIG: config_text(name, "onnxruntime", done.card, max_batch),
+        root / name / TENSORRT_CONFIG: config_text(name, "tensorrt", done.card, max_batch),
         root / name / "labels.txt": _labels(done.card),
     }
     others = [v for v in (root / name).glob("[0-9]*") if v.name.isdecimal() and v != path.parent]
@@ -61,7 +61,7 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
     """Write a model from planar floats to probabilities, with nvinfer's config for it."""
     root = output_folder(folder)
     check_size(1, 1, "", batch)
-    model, done = _graph(export, output="probabilities")
+    model, done = _export_for_serving(export, output="probabilities")
     graph, card = model.graph, done.card
     assert card.size is not None
     separate_convs(graph)  # nvinfer builds this file as it is
@@ -103,8 +103,8 @@ def write_deepstream(export: Export, folder: PathLike, batch: int) -> Exported:
     return Exported(path, card, done.error)
 
 
-def _graph(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
-    """Export for any batch size, with the form of the outputs that has the fewest nodes."""
+def _export_for_serving(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
+    """Export for any batch size, with the mask computed whole, which takes the fewest nodes."""
     with TemporaryDirectory() as scratch:
         done = export(path=Path(scratch, "model.onnx"), batch_size="dynamic", **options)
         model = onnx.load(done.path)
@@ -114,9 +114,9 @@ def _graph(export: Export, **options: str) -> tuple[onnx.ModelProto, Exported]:
 
 
 def _write(model: onnx.ModelProto, path: Path, texts: dict[Path, str], engines: str) -> None:
-    """Write the folder. The model records the texts beside it, so that a user's edits are known."""
+    """Write the model and its text files. The model stores their hashes, to detect later edits."""
     output_path(path, "ONNX file")
-    before = _recorded(path)
+    before = _recorded_hashes(path)
     wanted = {file: sha256(text.encode()) for file, text in texts.items()}
     for file in filter(Path.exists, wanted):
         if sha256(read_bytes(file)) not in (wanted[file], before.get(file.name)):
@@ -125,7 +125,8 @@ def _write(model: onnx.ModelProto, path: Path, texts: dict[Path, str], engines: 
                     f"writing would overwrite your own {file}; move it, or choose another folder"
                 )
             del texts[file]  # it has been edited, and still suits the model
-    model.metadata_props.add(key=_TEXTS, value=json.dumps({f.name: v for f, v in wanted.items()}))
+    hashes = {file.name: digest for file, digest in wanted.items()}
+    model.metadata_props.add(key=_HASHES_KEY, value=json.dumps(hashes))
     data = model.SerializeToString()
     if before and read_bytes(path) != data:  # a server would go on using the old model's engines
         for stale in path.parent.glob(engines):
@@ -143,12 +144,12 @@ def _interface_changes(path: Path, card: Card) -> bool:
     return (before.classes, before.size, before.output) != (card.classes, card.size, card.output)
 
 
-def _recorded(path: Path) -> dict[str, str]:
+def _recorded_hashes(path: Path) -> dict[str, str]:
     if not path.exists():
         return {}
     with suppress(DecodeError):
         for entry in onnx.load_model_from_string(read_bytes(path)).metadata_props:
-            if entry.key == _TEXTS:
+            if entry.key == _HASHES_KEY:
                 return json.loads(entry.value)
     raise PidnetError(
         f"writing would overwrite {path}, which is not a server's model; choose another folder"

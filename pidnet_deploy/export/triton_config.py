@@ -29,14 +29,14 @@ class PlanRequirements(NamedTuple):
     classes: tuple[str, ...] | None  # None where the config does not list them
 
 
-def config_text(name: str, backend: str, card: Card, most: int) -> str:
-    """Return the config of a model that the server batches up to `most` images."""
-    lines = [f'name: "{name}"', f'backend: "{backend}"', f"max_batch_size: {most}"]
+def config_text(name: str, backend: str, card: Card, max_batch: int) -> str:
+    """Return the config of a model that the server batches up to `max_batch` images."""
+    lines = [f'name: "{name}"', f'backend: "{backend}"', f"max_batch_size: {max_batch}"]
     for value in interface(card):
         tensor = value.type.tensor_type
         dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]
         kind = "UINT8" if tensor.elem_type == onnx.TensorProto.UINT8 else "FP32"
-        labels = ' label_filename: "labels.txt"' * (value.name == card.output)
+        labels = ' label_filename: "labels.txt"' if value.name == card.output else ""
         lines.append(
             f'{"input" if value.name == IMAGE else "output"} {{ name: "{value.name}"'
             f" data_type: TYPE_{kind} dims: {dims}{labels} }}"

@@ -23,7 +23,7 @@ from pidnet_deploy.artifacts.classes import (
 )
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import sha256
-from pidnet_deploy.core.limits import check_class_count
+from pidnet_deploy.core.limits import MAX_MODEL_BYTES, check_class_count
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.architecture import Architecture, StateDict, Variant
 from pidnet_deploy.models.containers import RUN_KEY, pack, unpack
@@ -32,7 +32,7 @@ from pidnet_deploy.models.network import Network, normalise
 from pidnet_deploy.models.registry import ARCHITECTURES, find_variant, variant_of
 
 _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+")  # from DDP, a trainer or torch.compile
-BN_COUNTER = "num_batches_tracked"  # which checkpoints may lack
+_BN_COUNTER = "num_batches_tracked"  # which checkpoints may lack
 
 
 class BackboneOnlyError(PidnetError):
@@ -56,10 +56,10 @@ def serialise(model: Network) -> bytes:
     return pack(model.state_dict(), {METADATA_KEY: model.card.to_json()})
 
 
-def present_weights(model: Network) -> Weights:
-    """Return the weights that a model was loaded from, unless it has been changed since.
+def current_weights(model: Network) -> Weights:
+    """Return the name and hash of the weights that a model holds now.
 
-    A changed one is known by the hash of the file that `save_model` would write.
+    If it was changed after loading, that is the hash of the file that `save_model` would write.
     """
     with suppress(PidnetError):
         before = load(find_original(model.card, Path(), None, False)).state_dict()
@@ -130,13 +130,12 @@ def _read(source: Source) -> Network:
     if one_output:
         state, count = _with_background(state, architecture.class_layers), 2
     try:
-        model = _build_from(variant, count, state, original_keys, file)
+        model = _matching_network(variant, count, state, original_keys, file)
     except PidnetError as error:
-        if card and architecture.read_config(state, False) != variant.config:
-            raise PidnetError(
-                f"the card of {file} does not describe its tensors: {error}"
-            ) from error
-        raise
+        if card is None:
+            raise
+        raise PidnetError(f"the card of {file} does not describe its tensors: {error}") from error
+    _assign_tensors(model, state, original_keys, file)
 
     if card is None:
         named = _classes_of(contents.dataset_meta, count, file)
@@ -179,33 +178,41 @@ def _with_background(state: StateDict, class_layers: tuple[str, ...]) -> StateDi
     }
 
 
-def _build_from(
+def _matching_network(
     variant: Variant, classes: int, state: StateDict, original_keys: dict[str, str], file: object
 ) -> Network:
-    """Build a network around these tensors, which must be all of its own and no others."""
+    """Return the network, on the meta device, if it has exactly these keys and shapes."""
     other_heads = tuple(f"{head.module}." for head in variant.architecture.heads[1:])
-    with torch.device("meta"):  # so that a damaged file's absurd widths take no memory
+    with torch.device("meta"):
         model = variant.build(classes, auxiliary=any(key.startswith(other_heads) for key in state))
     wanted = model.state_dict()
     if missing := missing_modules(wanted, state):
         raise PidnetError(f"{file} is incomplete; these are missing: {_first_few(missing)}")
     if extra := [original_keys[key] for key in state if key not in wanted]:
         raise PidnetError(f"{file} has tensors that {variant.title} does not: {_first_few(extra)}")
-    for key, expected in wanted.items():
-        name, tensor = original_keys.get(key, key), state.get(key, torch.zeros(()))
-        if key.endswith(BN_COUNTER) and tensor.numel() == 1:
-            tensor = tensor.reshape(()).double()
-        if tensor.shape != expected.shape:
-            found, needed = tuple(tensor.shape), tuple(expected.shape)
-            raise PidnetError(f"{name} in {file} is {found}, not {needed}")
-        if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
+    for key, tensor in state.items():
+        found, needed = tuple(tensor.shape), tuple(wanted[key].shape)
+        if found != needed and not (key.endswith(_BN_COUNTER) and tensor.numel() == 1):
+            raise PidnetError(f"{original_keys.get(key, key)} in {file} is {found}, not {needed}")
+    if sum(tensor.nbytes for tensor in wanted.values()) > MAX_MODEL_BYTES:
+        raise PidnetError(f"{file} unpacks to more than {MAX_MODEL_BYTES:,} bytes")
+    return model
+
+
+def _assign_tensors(
+    model: Network, state: StateDict, original_keys: dict[str, str], file: object
+) -> None:
+    """Give a network on the meta device its own checked copies of the tensors."""
+    own = {key: torch.zeros(t.shape, dtype=t.dtype) for key, t in model.state_dict().items()}
+    for key, tensor in state.items():
+        name = original_keys.get(key, key)
+        right_type = tensor.is_floating_point() or key.endswith(_BN_COUNTER)
+        if not right_type or tensor.layout != torch.strided or tensor.is_meta:
             raise PidnetError(f"{name} in {file} is not a plain float tensor")
-        values = torch.empty(expected.shape, dtype=expected.dtype).copy_(tensor.detach())
+        values = own[key].copy_(tensor.detach().reshape(own[key].shape))
         if not values.isfinite().all() or (key.endswith("_var") and (values < 0).any()):
             raise PidnetError(f"{name} in {file} holds NaN, infinite or impossible values")
-        wanted[key] = values
-    model.load_state_dict(wanted, assign=True)
-    return model
+    model.load_state_dict(own, assign=True)
 
 
 def missing_modules(wanted: StateDict, state: StateDict) -> list[str]:
@@ -215,7 +222,7 @@ def missing_modules(wanted: StateDict, state: StateDict) -> list[str]:
         words = key.split(".")
         return [".".join(words[:length]) for length in range(1, len(words) + 1)]
 
-    missing = [key for key in wanted if key not in state and not key.endswith(BN_COUNTER)]
+    missing = [key for key in wanted if key not in state and not key.endswith(_BN_COUNTER)]
     present = {name for key in state for name in prefixes(key)}
     return [*dict.fromkeys(next(n for n in prefixes(key) if n not in present) for key in missing)]
 

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 
 from pidnet_deploy.core.errors import PidnetError
 
-Width = Annotated[int, Meta(ge=1, le=2**16)]  # in channels
+MAX_WIDTH = 2**16  # in channels
+Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 ConfigT = TypeVar("ConfigT", bound="Config")
 
 

@@ -53,55 +53,38 @@ class BnReluConv(nn.Module):
         return self.conv(self.bn(x).relu_())
 
 
-def _shortcut(inputs: int, block: Block, stride: int) -> nn.Module:
-    if block.shortcut == "conv":
-        return ConvBn(inputs, block.width, 1, stride)
-    if (inputs, stride) != (block.width, 1):
-        raise PidnetError(
-            f"a block from {inputs} to {block.width} channels with stride {stride} cannot have an"
-            " identity shortcut"
-        )
-    return nn.Identity()
+class ResidualBlock(nn.Module):
+    """Two 3x3 convs, or a bottleneck's 1x1, 3x3 and 1x1, around a shortcut."""
 
-
-class BasicBlock(nn.Module):
-    """Two 3x3 convs around a shortcut."""
-
-    def __init__(self, inputs: int, block: Block, stride: int, relu: bool) -> None:
+    def __init__(self, inputs: int, block: Block, stride: int = 1, *, relu: bool) -> None:
         super().__init__()
-        self.conv1 = ConvBn(inputs, block.inner[0], 3, stride, relu=True)
-        self.conv2 = ConvBn(block.inner[0], block.width, 3, relu=relu)
-        self.shortcut = _shortcut(inputs, block, stride)
+        first, last = block.inner[0], block.inner[-1]
+        self.bottleneck = len(block.inner) == 2
+        if self.bottleneck:
+            self.conv1 = ConvBn(inputs, first, 1, relu=True)
+            self.conv2 = ConvBn(first, last, 3, stride, relu=True)
+            self.conv3 = ConvBn(last, block.width, 1, relu=relu)
+        else:
+            self.conv1 = ConvBn(inputs, first, 3, stride, relu=True)
+            self.conv2 = ConvBn(first, block.width, 3, relu=relu)
+        self.shortcut: nn.Module = nn.Identity()
+        if block.shortcut == "conv":
+            self.shortcut = ConvBn(inputs, block.width, 1, stride)
+        elif (inputs, stride) != (block.width, 1):
+            raise PidnetError("a block that changes the width or the size needs a conv shortcut")
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bottleneck:
+            return self.conv3(self.conv2(self.conv1(x)), self.shortcut(x))
         return self.conv2(self.conv1(x), self.shortcut(x))
-
-
-class Bottleneck(nn.Module):
-    """1x1, 3x3 and 1x1 convs around a shortcut."""
-
-    def __init__(self, inputs: int, block: Block, stride: int, relu: bool) -> None:
-        super().__init__()
-        self.conv1 = ConvBn(inputs, block.inner[0], 1, relu=True)
-        self.conv2 = ConvBn(block.inner[0], block.inner[1], 3, stride, relu=True)
-        self.conv3 = ConvBn(block.inner[1], block.width, 1, relu=relu)
-        self.shortcut = _shortcut(inputs, block, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv3(self.conv2(self.conv1(x)), self.shortcut(x))
-
-
-def residual_block(inputs: int, block: Block, stride: int = 1, *, relu: bool) -> nn.Module:
-    """Build a basic block or a bottleneck. `relu` says whether it ends in a ReLU."""
-    return (BasicBlock if len(block.inner) == 1 else Bottleneck)(inputs, block, stride, relu)
 
 
 def stage(inputs: int, blocks: Sequence[Block], stride: int = 1, *, relu: bool) -> nn.Sequential:
     """Chain blocks. Unless `relu` is set, a bottleneck and the last block end with no ReLU."""
     layers = nn.Sequential()
     for index, block in enumerate(blocks):
-        inner_basic = len(block.inner) == 1 and index < len(blocks) - 1
-        layers.append(residual_block(inputs, block, stride, relu=relu or inner_basic))
+        with_relu = relu or (len(block.inner) == 1 and index < len(blocks) - 1)
+        layers.append(ResidualBlock(inputs, block, stride, relu=with_relu))
         inputs, stride = block.width, 1
     return layers
 

@@ -13,6 +13,11 @@ ARCHITECTURES: list[Architecture[Any]] = [pidnet.PIDNetArchitecture()]
 DEFAULT_VARIANT = "s"  # also that of the packaged weights
 
 
+def preset_names() -> list[str]:
+    """List the variants that can be asked for by name."""
+    return [preset for architecture in ARCHITECTURES for preset in architecture.presets]
+
+
 def find_variant(name: str) -> Variant:
     """Look up a preset by its name or its title, such as "s", "M" or "PIDNet-L"."""
     for architecture in ARCHITECTURES:
@@ -21,8 +26,7 @@ def find_variant(name: str) -> Variant:
                 return Variant(architecture, preset, config)
     if name == CUSTOM:
         raise PidnetError(f"the variant {CUSTOM} has no widths of its own; pass its checkpoint")
-    known = ", ".join(preset for architecture in ARCHITECTURES for preset in architecture.presets)
-    raise PidnetError(f"unknown variant {name!r}; choose from {known}")
+    raise PidnetError(f"unknown variant {name!r}; choose from {', '.join(preset_names())}")
 
 
 def variant_of(card: Card, source: object) -> Variant:

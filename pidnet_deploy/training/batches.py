@@ -27,23 +27,18 @@ class Batches:
             )
         self._task, self._recipe, self._dist = task, recipe, dist
         self.per_epoch = max(task.train_size // recipe.batch_size, 1)
-        self._order: tuple[int, Any] = (-1, None)
+        self._epoch, self._order = -1, np.arange(0)
 
     def __getitem__(self, step: int) -> list[torch.Tensor] | PidnetError:
         epoch, place = divmod(step, self.per_epoch)
-        seed, count = self._recipe.seed, self._recipe.batch_size
-        if self._order[0] != epoch:
-            self._order = (
-                epoch,
-                np.random.default_rng([seed, epoch]).permutation(self._task.train_size),
-            )
+        seed, count, images = self._recipe.seed, self._recipe.batch_size, self._task.train_size
+        if self._epoch != epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([seed, epoch]).permutation(images)
         positions = range(place * count, (place + 1) * count)
         try:
             items = [
-                self._task.item(
-                    self._order[1][n % self._task.train_size],
-                    np.random.default_rng([seed, epoch, n, 1]),
-                )
+                self._task.item(self._order[n % images], np.random.default_rng([seed, epoch, n, 1]))
                 for n in positions[self._dist.rank :: self._dist.world_size]
             ]
         except PidnetError as error:  # a loader process would bury it in a traceback

@@ -97,10 +97,8 @@ def _choose_network(recipe: Recipe, show: bool) -> tuple[Variant, InitialWeights
     if recipe.weights is None or not recipe.pretrained:
         return find_variant(recipe.variant or DEFAULT_VARIANT), None
     asked = find_variant(recipe.variant) if recipe.variant and recipe.variant != CUSTOM else None
-    named = recipe.weights.lower() in NAMES
-    initial = InitialWeights(
-        locate(recipe.weights, asked.base if asked and named else None, progress=show)
-    )
+    preset = asked.base if asked and recipe.weights.lower() in NAMES else None
+    initial = InitialWeights(locate(recipe.weights, preset, progress=show))
     found = initial.variant
     if asked and asked.base != found.base:
         raise PidnetError(f"{recipe.weights} holds {found.title}, and cannot start {asked.title}")
@@ -109,10 +107,8 @@ def _choose_network(recipe: Recipe, show: bool) -> tuple[Variant, InitialWeights
 
 
 def _has_same_shapes(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> bool:
-    shapes = {f"model.{key}": tensor.shape for key, tensor in model.state_dict().items()}
-    return shapes == {
-        key: tensor.shape for key, tensor in saved.items() if key.startswith("model.")
-    }
+    before = {key: tensor.shape for key, tensor in saved.items() if key.startswith("model.")}
+    return before == {key: value.shape for key, value in model.state_dict(prefix="model.").items()}
 
 
 def _recipe_to_resume(recipe: Recipe, folder: RunFolder) -> Recipe:
@@ -193,7 +189,7 @@ class _Run:
         return task.score(dist.all_reduce(counts)), pictures
 
     def _end_epoch(self, number: int, validate: bool) -> None:
-        state, task, dist, best = (self._state, self._task, self._dist, self._state.best)
+        state, task, dist, best = self._state, self._task, self._dist, self._state.best
         score, pictures = self._validate() if validate else (None, [])
         state.history.append(Epoch(number, float(np.mean(state.losses)), score))
         state.losses = []

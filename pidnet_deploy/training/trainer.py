@@ -1,4 +1,4 @@
-"""The network, its optimiser and the running average of its weights: one step at a time."""
+"""The network, its optimiser and the moving average of its weights."""
 
 import copy
 from collections import defaultdict
@@ -34,12 +34,10 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
 
 def last_step(recipe: Recipe, steps: int) -> int:
     """Return how many of the schedule's steps are run, given `stop_below`."""
-    if not recipe.stop_below:
-        return steps
-    fast = (
-        n for n in range(steps, 0, -1) if learning_rate(recipe, n - 1, steps) >= recipe.stop_below
-    )
-    return next(fast, steps)
+    for step in reversed(range(steps)):
+        if learning_rate(recipe, step, steps) >= recipe.stop_below:
+            return step + 1
+    return steps
 
 
 def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, Optimizer]:
@@ -136,9 +134,7 @@ class Trainer:
         self.average.load_state_dict(parts["average"])
         for part, optimiser in self._optimisers.items():
             whole = optimiser.state_dict()
-            params = [
-                parameter for group in optimiser.param_groups for parameter in group["params"]
-            ]
+            params = [p for group in optimiser.param_groups for p in group["params"]]
             for key, tensor in parts[part].items():
                 index, _, name = key.partition(".")
                 if tensor.ndim:  # the fused optimisers pair elements by their place in memory

@@ -138,7 +138,7 @@ def posing_as_tensorrt(monkeypatch, *release):
     posing = copy.copy(library("tensorrt_rtx"))
     posing.rtx, posing.release = False, release
     monkeypatch.setattr(build, "_choose_builder", lambda *_: (posing, None))
-    monkeypatch.setattr(builder, "_Timings", lambda *_: None)
+    monkeypatch.setattr(builder, "_TimingCache", lambda *_: None)
     return posing
 
 

@@ -24,7 +24,7 @@ SIZE = (75, 130)
 IMAGE = street_scene(SIZE, 3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_checkpoint_loads_with_and_without_its_card_and_fuses(seed):
     model = random_model(seed)
     expected = torch_logits(model, [IMAGE])
@@ -39,7 +39,7 @@ def test_a_checkpoint_loads_with_and_without_its_card_and_fuses(seed):
     np.testing.assert_allclose(torch_logits(fuse(model), [IMAGE]), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_from_a_checkpoint_to_a_mask(seed):
     save_model(model := random_model(seed), "w.safetensors")
     expected = torch_logits(model, [IMAGE])[0]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from pidnet_deploy import PidnetError, load_model, save_model
 from pidnet_deploy.core.files import sha256
@@ -100,6 +101,16 @@ def test_loading_is_strict(authors, change, cause):
 def test_missing_layers_are_not_taken_for_a_smaller_network(authors, removed, missing):
     torch.save({k: v for k, v in authors.items() if not k.startswith(removed)}, "w.pt")
     with pytest.raises(PidnetError, match=f"missing: {missing}$"):
+        load_model("w.pt")
+
+
+def test_a_network_past_the_size_limit_is_refused_before_it_takes_memory():
+    variant = find_variant("s")
+    config = replace(variant.config, fusion_width=2**16, head_width=2**16)
+    with torch.device("meta"):
+        state = variant._replace(config=config).build(2, auxiliary=False).state_dict()
+    torch.save({key: torch.ones(()).expand(t.shape) for key, t in state.items()}, "w.pt")
+    with pytest.raises(PidnetError, match="more than 2,147,483,647 bytes"):
         load_model("w.pt")
 
 

@@ -17,7 +17,7 @@ from pidnet_deploy.models.config import Config, Width
 from pidnet_deploy.models.layers import ConvBn, upsample
 from pidnet_deploy.models.network import Network, Outputs
 from pidnet_deploy.training.recipe import Recipe
-from tests.networks import untrained
+from tests.networks import export_int8, untrained
 from tests.support import python, save, torch_logits
 
 SIZE = (50, 70)
@@ -116,6 +116,24 @@ def test_it_trains_exports_and_runs(tiny):
 
     with pytest.raises(PidnetError, match="no `network` options"):
         train("d", "other", variant="t8", recipe=Recipe(network={"fusion": "add"}))
+
+
+def test_two_convs_may_read_the_image(tiny):
+    class TwoStems(nn.Module):
+        def __init__(self, first):
+            super().__init__()
+            self.first, self.second = first, nn.Conv2d(3, 8, 3, 2, 1, bias=False)
+
+        def forward(self, x):
+            return self.first(x) + self.second(x)
+
+    model, image = untrained(tiny.identify(TinyConfig(8)), 0), street_scene(SIZE)
+    model.half_size = TwoStems(model.half_size)
+    model.half_size.second.weight.data.copy_(model.half_size.first.conv.weight.flip(0))
+    expected = torch_logits(model, [image])[0]
+    found = Segmenter(export_int8(model, size=SIZE), backend="onnxruntime").logits(image)
+    error = (found - expected)[:, 4:-4, 4:-4]  # INT8 pads with grey, not with the mean colour
+    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected[:, 4:-4, 4:-4])
 
 
 @pytest.mark.parametrize("name", ["l", "L", "PIDNet-L", "pidnet_l", "pidnetl"])

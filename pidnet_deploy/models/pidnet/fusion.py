@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pidnet_deploy.models.fusion import SiblingConvs, bias_of, folded_conv, rescale, take_bn
-from pidnet_deploy.models.layers import BasicBlock, Bottleneck, ConvBn, upsample
+from pidnet_deploy.models.layers import ConvBn, ResidualBlock, upsample
 from pidnet_deploy.models.pidnet.junctions import Bag, LightBag, Pag, attend, light_bag_inputs
 from pidnet_deploy.models.pidnet.network import PIDNet
 
@@ -14,7 +14,7 @@ from pidnet_deploy.models.pidnet.network import PIDNet
 class MergedFork(nn.Module):
     """The detail and boundary branches start with one conv."""
 
-    def __init__(self, detail: BasicBlock, boundary: BasicBlock) -> None:
+    def __init__(self, detail: ResidualBlock, boundary: ResidualBlock) -> None:
         super().__init__()
         self.start = SiblingConvs(detail.conv1.conv, boundary.conv1.conv, relu=True)
         self.detail, self.detail_shortcut = detail.conv2, detail.shortcut
@@ -59,8 +59,8 @@ class MergedLightBag(nn.Module):
 
 def merge_layers(network: PIDNet) -> None:
     """Merge convs, and fold the BN of Bag and of the head into the convs before them."""
-    detail, boundary = network.fork.detail, network.fork.boundary
-    if isinstance(detail, BasicBlock) and isinstance(boundary, BasicBlock):
+    detail, boundary = network.fork.detail, cast(ResidualBlock, network.fork.boundary)
+    if isinstance(detail, ResidualBlock) and not (detail.bottleneck or boundary.bottleneck):
         network.fork = MergedFork(detail, boundary)
     if isinstance(network.pag3, Pag):
         network.pag3, network.pag4 = MergedPag(network.pag3), MergedPag(cast(Pag, network.pag4))
@@ -79,7 +79,7 @@ def _fold_through_blend(bag: Bag, network: PIDNet) -> None:
     An identity shortcut has no conv to take the scale, so the BN then stays in Bag.
     """
     detail, pyramid = network.detail5, network.pyramid
-    if isinstance(detail, Bottleneck) and isinstance(detail.shortcut, ConvBn):
+    if detail.bottleneck and isinstance(detail.shortcut, ConvBn):
         scale, shift = take_bn(bag.mix)
         for main, shortcut in (detail.conv3, detail.shortcut), (pyramid.compress, pyramid.shortcut):
             rescale(main.conv, scale, shift)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pidnet_deploy.models.config import width_after
-from pidnet_deploy.models.layers import ConvBn, Head, residual_block, stage
+from pidnet_deploy.models.layers import ConvBn, Head, ResidualBlock, stage
 from pidnet_deploy.models.network import Network, Outputs
 from pidnet_deploy.models.pidnet.config import PIDNetConfig
 from pidnet_deploy.models.pidnet.junctions import Addition, Bag, LightBag, NoLateral, Pag, Sum
@@ -57,8 +57,8 @@ class PIDNet(Network):
             stage(width_after(config.stage1, config.stem[1]), config.stage2, 2, relu=True),
         )
         self.fork: nn.Module = Fork(
-            residual_block(trunk, first_detail[0], relu=True) if first_detail else nn.Identity(),
-            residual_block(trunk, config.boundary3, relu=False),
+            ResidualBlock(trunk, first_detail[0], relu=True) if first_detail else nn.Identity(),
+            ResidualBlock(trunk, config.boundary3, relu=False),
         )
 
         self.context3 = stage(trunk, config.context3, 2, relu=True)
@@ -71,12 +71,12 @@ class PIDNet(Network):
         # As in the authors' code, a stage's first block ends in a ReLU even if it is the only one.
         self.detail4 = stage(detail3, config.detail4, relu=len(config.detail4) == 1)
         self.pag4 = _lateral(config, context4, detail4, config.pag_widths[1])
-        self.detail5 = residual_block(detail4, config.detail5, relu=False)
+        self.detail5 = ResidualBlock(detail4, config.detail5, relu=False)
 
         self.boundary_add3 = Addition(context3, boundary3, 3)
-        self.boundary4 = residual_block(boundary3, config.boundary4, relu=False)
+        self.boundary4 = ResidualBlock(boundary3, config.boundary4, relu=False)
         self.boundary_add4 = Addition(context4, boundary4, 3)
-        self.boundary5 = residual_block(boundary4, config.boundary5, relu=False)
+        self.boundary5 = ResidualBlock(boundary4, config.boundary5, relu=False)
 
         bag = {"light-bag": LightBag, "bag": Bag}.get(config.fusion)
         self.bag: nn.Module = bag(detail5, config.fusion_width) if bag else Sum()
