@@ -2,8 +2,8 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pidnet_deploy.artifacts.card import PACKAGED, RANDOM, Card, Weights
 from pidnet_deploy.core import cache, locations
@@ -20,8 +20,7 @@ NAMES = (PACKAGED, *DOWNLOADED, RANDOM)
 IN_MEMORY = "a model in memory"
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """Weights that have been found and hashed, but not yet parsed."""
 
     weights: Weights

@@ -24,7 +24,7 @@ CropSide = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
 class Losses(Struct, frozen=True, forbid_unknown_fields=True):
     """The weights of the paper's extra losses. 0 turns one off."""
 
-    detail: Amount = 0.4  # l0
+    detail: Amount = 0.4  # l0, for each auxiliary head
     boundary: Amount = 20.0  # l1
     boundary_aware: Amount = 1.0  # l3
     ohem: bool = True

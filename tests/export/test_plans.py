@@ -198,7 +198,7 @@ def test_a_tensor_too_large_for_an_old_tensorrt_is_refused(dynamic_onnx, monkeyp
     posing_as_tensorrt(monkeypatch, 10, 10)
     model, card = parse_model(dynamic_onnx.read_bytes(), dynamic_onnx)
     many = replace(card, classes=tuple(map(str, range(121))), palette=((0, 0, 0),) * 121)
-    monkeypatch.setattr(build, "_read", lambda source: (model, many))
+    monkeypatch.setattr(build, "_read_onnx", lambda source: (model, many))
     error = refused(capsys, "build_engine", dynamic_onnx, "--output", "mask", "-o", "d.plan")
     assert "8x1088x2048 needs a tensor of 2,156,920,832 values" in error
 

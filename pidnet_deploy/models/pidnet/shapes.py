@@ -30,11 +30,11 @@ class Shapes:
         conv = self.has(f"{name}.shortcut.") or width != inputs
         return Block(tuple(inner), width, "conv" if conv else "identity")
 
-    def stage(self, name: str, inputs: int | None, least: int = 1) -> tuple[Block, ...]:
-        """Read the numbered blocks under `name`, which must be at least `least`."""
+    def stage(self, name: str, inputs: int | None, min_depth: int = 1) -> tuple[Block, ...]:
+        """Read the numbered blocks under `name`, and guess at absent ones up to `min_depth`."""
         numbers = {key[len(name) :].split(".")[0] for key in self._shapes if key.startswith(name)}
         blocks: list[Block] = []
-        for index in range(max(sum(map(str.isdecimal, numbers)), least)):
+        for index in range(max(sum(map(str.isdecimal, numbers)), min_depth)):
             blocks.append(self.block(f"{name}{index}", inputs))
             inputs = blocks[-1].width
         return tuple(blocks)
@@ -46,7 +46,7 @@ def read_config(state: StateDict, foreign: bool) -> PIDNetConfig:
     The authors' code and mmsegmentation always build Pag, a Bag and every stage. A `foreign`
     checkpoint that lacks one is therefore incomplete, not an ablation.
     """
-    shapes, least = Shapes(state), int(foreign)
+    shapes, min_depth = Shapes(state), int(foreign)
     stem = shapes.width("stem.0"), shapes.width("stem.1")
     stage2 = shapes.stage("stem.3.", None)
     trunk = stage2[-1].width
@@ -56,7 +56,7 @@ def read_config(state: StateDict, foreign: bool) -> PIDNetConfig:
         first = shapes.block("fork.detail", trunk)
         detail3 = first, *shapes.stage("detail3.", first.width, 0)
     at3 = width_after(detail3, trunk)
-    detail4 = shapes.stage("detail4.", at3, least)
+    detail4 = shapes.stage("detail4.", at3, min_depth)
     at4 = width_after(detail4, at3)
     detail5 = shapes.block("detail5", at4)
     boundary3 = shapes.block("fork.boundary", trunk)
@@ -74,7 +74,7 @@ def read_config(state: StateDict, foreign: bool) -> PIDNetConfig:
     head_width = shapes.width("head.hidden")
     return PIDNetConfig(
         stem=stem,
-        stage1=shapes.stage("stem.2.", stem[1], least),
+        stage1=shapes.stage("stem.2.", stem[1], min_depth),
         stage2=stage2,
         context3=shapes.stage("context3.", None),
         context4=shapes.stage("context4.", None),
