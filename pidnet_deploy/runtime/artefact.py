@@ -19,7 +19,7 @@ from pidnet_deploy.models.named import Source
 if TYPE_CHECKING:
     import onnx
 
-    from pidnet_deploy.models.network import PIDNet
+    from pidnet_deploy.models.network import Network
 
 _SUFFIXES: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
 
@@ -41,7 +41,7 @@ class Artefact:
             raise PidnetError(f"{self.path} is not a plan, an ONNX file or a checkpoint")
 
     @cached_property
-    def module(self) -> PIDNet:
+    def module(self) -> Network:
         """Return a checkpoint's torch module."""
         return build_model(self.source)
 
