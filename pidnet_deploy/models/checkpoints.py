@@ -110,6 +110,8 @@ def _read(source: Source) -> Network:
     elif variant is None:
         foreign = any(ours != theirs for ours, theirs in original_keys.items())
         variant = architecture.identify(architecture.read_config(state, foreign))
+        if variant.config not in architecture.presets.values():
+            variant = _preset_with_more_layers(architecture, state) or variant
     if source.variant not in (None, variant.name):
         raise PidnetError(
             f"{file} holds {variant.title}, not the variant {source.variant} that was asked for;"
@@ -163,6 +165,21 @@ def _translate(
             return architecture, state, {ours: theirs for theirs, ours in names.items()}
     known = " or ".join(architecture.label for architecture in candidates)
     raise PidnetError(f"{file} is not a {known} checkpoint: its keys are {_first_few([*tensors])}")
+
+
+def _preset_with_more_layers(architecture: Architecture[Any], state: StateDict) -> Variant | None:
+    """Find the preset of which these tensors are a part, so that it is refused as incomplete.
+
+    With no card to say that layers were removed on purpose, they were more likely lost, and what
+    remains would give wrong masks.
+    """
+    found = {k: v.shape for k, v in state.items() if not k.startswith(architecture.class_layers)}
+    for variant in map(architecture.identify, architecture.presets.values()):
+        with torch.device("meta"):
+            shapes = {key: tensor.shape for key, tensor in variant.build(1).state_dict().items()}
+        if found.items() <= shapes.items():
+            return variant
+    return None
 
 
 def _with_background(state: StateDict, class_layers: tuple[str, ...]) -> StateDict:

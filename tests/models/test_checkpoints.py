@@ -90,9 +90,11 @@ def test_loading_is_strict(authors, change, cause):
     [
         (("dfm.",), "bag"),
         (("pag",), "pag3.query, pag3.key, pag4.query, pag4.key"),
-        (("layer3_.",), "fork.detail"),
+        (("layer3_.",), "fork.detail, detail3"),
         (("layer4_.",), "detail4"),
         (("layer3.1.",), "context3.1"),
+        (("layer3.2.",), "context3.2"),
+        (("layer1.1.", "layer5.1."), "stem.2.1, context5.1"),
         (("layer5_d.",), "boundary5"),
         (("layer2.0.downsample",), "stem.3.0.shortcut"),
         (("final_layer.", "seghead"), "head"),
@@ -101,6 +103,14 @@ def test_loading_is_strict(authors, change, cause):
 def test_missing_layers_are_not_taken_for_a_smaller_network(authors, removed, missing):
     torch.save({k: v for k, v in authors.items() if not k.startswith(removed)}, "w.pt")
     with pytest.raises(PidnetError, match=f"missing: {missing}$"):
+        load_model("w.pt")
+
+
+@pytest.mark.parametrize("removed", ["pag", "bag", "detail4", "context4.2"])
+def test_nor_are_they_under_our_own_keys(removed):
+    state = load_model("random").state_dict()
+    torch.save({k: v for k, v in state.items() if not k.startswith(removed)}, "w.pt")
+    with pytest.raises(PidnetError, match=f"missing: {removed}"):
         load_model("w.pt")
 
 
