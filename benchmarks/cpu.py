@@ -19,13 +19,13 @@ import numpy as np
 import torch
 
 from benchmarks import peers, publish
-from benchmarks.idle import measure
+from benchmarks.idle import measure, measure_fps
 from pidnet_deploy import PidnetError, export_onnx, load_model
 from pidnet_deploy.artifacts.card import Size, format_size
 from pidnet_deploy.core.errors import require
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.cases import Case, Cases
+from pidnet_deploy.evaluation.cases import Cases
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
 from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
@@ -45,7 +45,7 @@ CALIBRATION_IMAGES = 20
 CHECKED_IMAGES = 5
 
 
-class Contender(NamedTuple):
+class Pipeline(NamedTuple):
     name: str
     precision: str
     opener: str  # in peers.py
@@ -56,15 +56,15 @@ def resized(file: Path, size: Size) -> np.ndarray:
     return np.ascontiguousarray(reference.resize(to_pixels(file), size))
 
 
-def spread(folder: Path, count: int) -> list[Path]:
+def every_nth_file(folder: Path, count: int) -> list[Path]:
     files = sorted(folder.iterdir())
     return files[:: len(files) // count][:count]
 
 
-def prepare(weights: str, variant: str, size: Size, data: Path, work: Path) -> list[Contender]:
-    """Export the model for everyone. Both INT8 files are calibrated on the same images."""
+def prepare(weights: str, variant: str, size: Size, data: Path, work: Path) -> list[Pipeline]:
+    """Export the model for every pipeline. Both INT8 files are calibrated on the same images."""
     (work / "calib").mkdir()
-    calibration = spread(data / "camvid" / "train", CALIBRATION_IMAGES)
+    calibration = every_nth_file(data / "camvid" / "train", CALIBRATION_IMAGES)
     for file in calibration:
         (work / "calib" / file.name).symlink_to(file.resolve())
     files = {name: str(work / f"{name}.onnx") for name in ("ours", "int8", "plain", "whole")}
@@ -82,75 +82,68 @@ def prepare(weights: str, variant: str, size: Size, data: Path, work: Path) -> l
     quantised = nncf.quantize(openvino.Core().read_model(files["whole"]), images)
     openvino.save_model(quantised, work / "nncf.xml", compress_to_fp16=False)
 
-    checkpoint, ours = (
-        {"weights": weights, "variant": variant},
-        {"model": files["ours"], "device": "cpu"},
-    )
-    default = {"f32": "fp32", "f16": "fp16"}.get(
-        name := peers.OpenVino(files["whole"]).precision, name
-    )
+    checkpoint = {"weights": weights, "variant": variant}
+    ours = {"model": files["ours"], "device": "cpu"}
+    chosen = peers.OpenVino(files["whole"]).precision
+    default = {"f32": "fp32", "f16": "fp16"}.get(chosen, chosen)
     return [
-        Contender("PyTorch, stock", "fp32", "torch_stock", checkpoint),
-        Contender("torch.compile", "fp32", "torch_compiled", checkpoint),
-        Contender("ONNX Runtime, stock", "fp32", "onnxruntime_stock", {"file": files["plain"]}),
-        Contender(
+        Pipeline("PyTorch, stock", "fp32", "torch_stock", checkpoint),
+        Pipeline("torch.compile", "fp32", "torch_compiled", checkpoint),
+        Pipeline("ONNX Runtime, stock", "fp32", "onnxruntime_stock", {"file": files["plain"]}),
+        Pipeline(
             "OpenVINO, tuned", "fp32", "OpenVino", {"file": files["whole"], "precision": "f32"}
         ),
-        Contender("OpenVINO, tuned, defaults", default, "OpenVino", {"file": files["whole"]}),
-        Contender("OpenVINO, tuned, NNCF", "int8", "OpenVino", {"file": str(work / "nncf.xml")}),
-        Contender("ours", "fp32", "Ours", ours),
-        Contender("ours", "bf16", "Ours", ours | {"precision": "bf16"}),
-        Contender("ours", "int8", "Ours", ours | {"model": files["int8"]}),
+        Pipeline("OpenVINO, tuned, defaults", default, "OpenVino", {"file": files["whole"]}),
+        Pipeline("OpenVINO, tuned, NNCF", "int8", "OpenVino", {"file": str(work / "nncf.xml")}),
+        Pipeline("ours", "fp32", "Ours", ours),
+        Pipeline("ours", "bf16", "Ours", ours | {"precision": "bf16"}),
+        Pipeline("ours", "int8", "Ours", ours | {"model": files["int8"]}),
     ]
 
 
 def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -> dict[str, Any]:
     weights = str(data / "reference" / "camvid_s.pt") if variant == "s" else "random"
     opened = {}
-    for contender in prepare(weights, variant, size, data, work):
+    for pipeline in prepare(weights, variant, size, data, work):
         try:
-            if contender.opener not in skip:
-                opened[contender[:2]] = (
-                    contender,
-                    getattr(peers, contender.opener)(**contender.options),
+            if pipeline.opener not in skip:
+                opened[pipeline[:2]] = (
+                    pipeline,
+                    getattr(peers, pipeline.opener)(**pipeline.options),
                 )
         except PidnetError as error:  # BF16, on a CPU without it
             print(f"Left out: {error}", file=sys.stderr)
 
     card = load_model(weights, variant).card
-    labelled = open_dataset(data / "camvid") if (variant, size) == ("s", CAMVID_SIZE) else None
-    cases = [
-        Case(resized(f, size), f, None, False)
-        for f in spread(data / "camvid" / "val", CHECKED_IMAGES)
-    ]
-    cases = list(Cases(labelled, card, size)) if labelled else cases
-    frame = cases[0].image if labelled else resized(data / "frames" / "street_1024x2048.jpg", size)
+    if (variant, size) == ("s", CAMVID_SIZE):
+        examples = [(e.image, e.labels) for e in Cases(open_dataset(data / "camvid"), card, size)]
+        frame = examples[0][0]
+    else:
+        files = every_nth_file(data / "camvid" / "val", CHECKED_IMAGES)
+        examples = [(resized(file, size), None) for file in files]
+        frame = resized(data / "frames" / "street_1024x2048.jpg", size)
     frame = frame.copy()  # writable, so that no runtime copies it to be safe
-    expected = [opened["PyTorch, stock", "fp32"][1](case.image) for case in cases]
+    expected = [opened["PyTorch, stock", "fp32"][1](image) for image, _ in examples]
 
     entries = {}
-    for key, (contender, segment) in opened.items():
+    for key, (pipeline, segment) in opened.items():
         comparator = Comparator(card.classes, size, card.output_stride)
-        for case, mask in zip(cases, expected, strict=True):
-            comparator.add(Prediction(segment(case.image)), Prediction(mask), case.labels)
+        for (image, labels), mask in zip(examples, expected, strict=True):
+            comparator.add(Prediction(segment(image)), Prediction(mask), labels)
         comparison = comparator.result()
         entries[key] = {
-            "name": contender.name,
-            "precision": contender.precision,
-            "backend": segment.segmenter.backend if contender.opener == "Ours" else None,
+            "name": pipeline.name,
+            "precision": pipeline.precision,
+            "backend": segment.segmenter.backend if pipeline.opener == "Ours" else None,
             "agreement": comparison.agreement,
             "miou": comparison.miou,
         }
     latencies = measure({key: partial(pair[1], frame) for key, pair in opened.items()}, 1.5, 10)
-    for key, (contender, segment) in opened.items():
+    for key, (pipeline, segment) in opened.items():
         latency, fps = latencies[key], 1000 / latencies[key].p50
         if hasattr(segment, "stream"):
-            count = max(6, int(1.5 * fps))
-            segment.stream([frame] * 2)
-            start = time.perf_counter()
-            segment.stream([frame] * count)
-            fps = count / (time.perf_counter() - start)
-        memory = footprint(frame, contender.options, f"benchmarks.peers:{contender.opener}")
+            fps = measure_fps(segment.stream, [frame], max(6, int(1.5 * fps)))
+        memory = footprint(frame, pipeline.options, f"benchmarks.peers:{pipeline.opener}")
         if memory.failure:
             raise RuntimeError(memory.failure)
         entries[key] |= {"latency_ms": latency, "fps": fps, "memory": memory}
@@ -162,7 +155,7 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
 def time_tools(data: Path, work: Path) -> dict[str, float]:
     """Time whole commands, from process start."""
     (work / "calib").mkdir()
-    for file in spread(data / "camvid" / "train", 100):
+    for file in every_nth_file(data / "camvid" / "train", 100):
         (work / "calib" / file.name).symlink_to(file.resolve())
     tools = Path(sys.executable).parent
     export = [tools / "pidnet-export", "--weights", (data / "reference" / "camvid_s.pt").resolve()]
@@ -199,7 +192,7 @@ def main() -> None:
             if name == "tools":
                 results["tools"] = time_tools(arguments.data, Path(work))
             else:
-                skip = ["torch_compiled"] * arguments.no_compile
+                skip = ["torch_compiled"] if arguments.no_compile else []
                 results["rows"][name] = run_row(*ROWS[name], arguments.data, Path(work), skip)
                 results["machine"] = this_machine()
         write_bytes(publish.RESULTS, msgspec.json.format(msgspec.json.encode(results), indent=1))

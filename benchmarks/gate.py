@@ -1,7 +1,7 @@
 """How often the gate is right on a few frames: `python -m benchmarks.gate DATA`.
 
-The truth for an engine is its drop on all of CamVid val. Every run of neighbouring frames is then
-judged alone, as `pidnet-deploy --max-miou-drop 0.5` would judge it.
+An engine's true mIoU drop is taken to be that on all of CamVid val. Every run of neighbouring
+frames is then judged alone, as `pidnet-deploy --max-miou-drop 0.5` would judge it.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import publish
 from pidnet_deploy import Segmenter, export_onnx, load_model
+from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.layouts import open_dataset
@@ -27,31 +28,32 @@ FRAMES = (2, 4, 12, 40)
 GATE = Budget(max_miou_drop=0.5).gate("int8", [*CAMVID], labels_decide=True)
 
 
-def masks(cases: list[Case], model: object, **options: object) -> list[Prediction]:
+def masks(examples: list[Case], model: object, **options: object) -> list[Prediction]:
     with Segmenter(model, **options) as segmenter:
-        return [Prediction(result.mask) for result in segmenter.stream(c.image for c in cases)]
+        return [Prediction(result.mask) for result in segmenter.stream(e.image for e in examples)]
 
 
-def compare(images: list[tuple]) -> Comparison:
-    comparator = Comparator([*CAMVID], SIZE, 8)
+def compare(card: Card, images: list[tuple]) -> Comparison:
+    comparator = Comparator(card.classes, SIZE, card.output_stride)
     for image in images:
         comparator.add(*image)
     return comparator.result()
 
 
 def rows(name: str, weights: str, data: Path, work: Path) -> Iterator[list[str]]:
-    cases = [*Cases(open_dataset(data / "camvid"), load_model(weights).card, SIZE)]
+    card = load_model(weights).card
+    examples = [*Cases(open_dataset(data / "camvid"), card, SIZE)]
     int8 = export_onnx(weights, work / "s.onnx", size=SIZE, precision="int8", calib=data / "camvid")
-    engines = {"INT8": masks(cases, int8)}
-    engines |= {f"{h}x{w}": masks(cases, weights, size=(h, w)) for h, w in SMALLER}
-    expected = masks(cases, weights)
+    engines = {"INT8": masks(examples, int8)}
+    engines |= {f"{h}x{w}": masks(examples, weights, size=(h, w)) for h, w in SMALLER}
+    expected = masks(examples, weights)
     for engine, found in engines.items():
-        images = [*zip(found, expected, (case.labels for case in cases), strict=True)]
-        whole = compare(images)
+        images = [*zip(found, expected, (example.labels for example in examples), strict=True)]
+        whole = compare(card, images)
         low, high = whole.miou_drop_interval
         cells, covered = [], []
         for count in FRAMES:
-            runs = [compare(images[n : n + count]) for n in range(len(images) - count + 1)]
+            runs = [compare(card, images[n : n + count]) for n in range(len(images) - count + 1)]
             cells.append(f"{np.mean([not GATE.failures(run) for run in runs]):.0%}")
             bounds = (run.miou_drop_interval for run in runs)
             covered += [least <= whole.miou_drop <= most for least, most in bounds]

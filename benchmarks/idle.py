@@ -1,15 +1,28 @@
-"""The timer, for figures that are published."""
+"""The timer for published figures, which stops the benchmark if the machine is busy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from pidnet_deploy.evaluation import timing
+
+_BUSY = "other programs are using the cores; run this again on an idle machine"
 
 
 def measure(
     calls: Mapping[str, Callable[[], object]], seconds: float, least: int = 10
 ) -> dict[str, timing.Latency]:
-    """Time the calls, and stop the benchmark rather than return a busy machine's figures."""
+    """Return each call's latency, from at least `least` calls."""
     latencies = timing.measure(calls, seconds, least)
     if any(latency.busy for latency in latencies.values()):
-        raise SystemExit("other programs are using the cores; run this again on an idle machine")
+        raise SystemExit(_BUSY)
     return latencies
+
+
+def measure_fps(
+    stream: Callable[[Iterator[Any]], object], frames: Sequence[Any], count: int
+) -> float:
+    """Return the rate at which `stream` consumes `count` frames."""
+    fps, busy = timing.measure_fps(stream, frames, count, warm_up=2)
+    if busy:
+        raise SystemExit(_BUSY)
+    return fps

@@ -34,9 +34,8 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def title(row: Row) -> str:
-    return (
-        f"{row['variant'].upper()} {format_size(row['size'])}" + " (random weights)" * row["random"]
-    )
+    weights = " (random weights)" if row["random"] else ""
+    return f"{row['variant'].upper()} {format_size(row['size'])}{weights}"
 
 
 def label(entry: Row) -> str:
@@ -88,7 +87,9 @@ def details(row: Row) -> str:
         "First mask, s",
         "Agree, %",
     ]
-    return f"### {title(row)}\n\n{table(header + ['mIoU'] * scored, lines)}"
+    if scored:
+        header.append("mIoU")
+    return f"### {title(row)}\n\n{table(header, lines)}"
 
 
 def chart(row: Row, machine: Machine) -> bytes:

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from pidnet_deploy import PidnetError, build_engine, export_onnx
 from pidnet_deploy.core.errors import NO_TELEMETRY
-from pidnet_deploy.evaluation import bench, load, speed
+from pidnet_deploy.evaluation import bench, performance, timing
 from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.timing import Latency
 from pidnet_deploy.runtime.gpu.driver import count_gpus
@@ -53,17 +53,17 @@ def _empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _idle_machine(monkeypatch):
-    """Tests run side by side, which would mark every timing as busy."""
-    monkeypatch.setattr(load, "LoadMeter", type("Idle", (), {"busy": lambda _: False}))
+    """Tests run in parallel, which would mark every timing as busy."""
+    monkeypatch.setattr(timing, "LoadMeter", type("Idle", (), {"busy": lambda _: False}))
 
 
 @pytest.fixture
 def untimed(monkeypatch):
     """Leave out the bench's timing and its new processes, for tests of its verdict."""
     latency = Latency.of([1.0])
-    monkeypatch.setattr(speed, "measure", lambda calls, _: dict.fromkeys(calls, latency))
-    monkeypatch.setattr(speed, "footprint", lambda *_: Footprint(None, None, None))
-    monkeypatch.setattr(speed, "_phases", lambda *_: {})
+    monkeypatch.setattr(performance, "measure", lambda calls, _: dict.fromkeys(calls, latency))
+    monkeypatch.setattr(performance, "footprint", lambda *_: Footprint(None, None, None))
+    monkeypatch.setattr(performance, "_time_phases", lambda *_: {})
     monkeypatch.setattr(bench, "time_stream", lambda *_: (1.0, False))
 
 

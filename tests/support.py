@@ -21,7 +21,7 @@ from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.network import normalise
 
 ROOT = Path(__file__).parent.parent
-CPU_BACKENDS = ["native"] * host().supported + ["openvino", "onnxruntime"]
+CPU_BACKENDS = (["native"] if host().supported else []) + ["openvino", "onnxruntime"]
 AVX2 = Target("haswell", "+avx,+avx2,+fma,+bmi2,+f16c")
 needs_native = pytest.mark.skipif(not host().supported, reason="needs AVX2")
 
@@ -133,8 +133,8 @@ def record(path, count, size=(48, 64), codec="libx264", times=None, rotation=0, 
 
     with av.open(path, "w", **options) as container:
         stream = container.add_stream(codec, 25)
-        stream.height, stream.width = size
-        stream.pix_fmt = "yuv444p" if size[0] % 2 else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.pix_fmt = "yuv444p" if size[0] % 2 else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         scene = street_scene(size)

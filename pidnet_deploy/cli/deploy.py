@@ -14,24 +14,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Build every engine that this machine can, measure each beside PyTorch, and"
         " pick the fastest inside an accuracy budget. Exits 1 if nothing fits.",
     )
-    add = parser.add_argument
     shell.add_weights_options(parser)
     shell.add_data_options(parser)
+    add = parser.add_argument
     add("--calib", metavar="D", help="images to calibrate INT8 on (default: some of --data)")
     shell.add_gate_options(parser, "0.5", "0.98, or 0 with --max-miou-drop or --against")
-    add(
-        "--size",
-        dest="sizes",
-        type=shell.dimensions("HEIGHTxWIDTH", 2),
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="HxW",
-        help="one or more to weigh (default: the weights' own, or the data's)",
-    )
+    text = "one or more to try (default: the weights' own, or the data's)"
+    parser.add_size("--size", text, dest="sizes", action="extend", nargs="+", default=[])
     add("--device", help="cpu, cuda or cuda:N (default: the CPU and the first GPU)")
     add("--threads", type=int, metavar="N", help="default: every core")
-    add("--seconds", type=float, default=1.0, help="of timing for each engine (default: 1)")
+    add("--seconds", type=float, default=1.0, help="how long to time each engine (default: 1)")
     add("--fresh", action="store_true", help="reuse nothing from an earlier run")
     add("-o", dest="folder", default="deploy", metavar="DIR", help="default: deploy")
     return shell.run(parser, _deploy, argv)
@@ -39,14 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _deploy(arguments: Namespace) -> int:
     from pidnet_deploy.deployment.run import REPORT, RESULTS, deploy
-    from pidnet_deploy.deployment.summary import format_outcome
+    from pidnet_deploy.report.deploy import format_deploy
 
-    with shell.showing_the_log():
-        outcome = deploy(**vars(arguments), progress=True)
-    print(format_outcome(outcome))
-    if outcome.reused:
-        print(f"Reused {outcome.reused} earlier files and measurements; --fresh repeats them.")
-    print(f"Wrote {Path(arguments.folder, REPORT)} and {RESULTS}")
-    if outcome.chosen:
-        print(f"Chosen: {outcome.chosen.file} ({outcome.chosen.describe()})\n\n{outcome.code}")
-    return 0 if outcome.passed else 1
+    with shell.logging_to_stderr():
+        result = deploy(**vars(arguments), progress=True)
+    print(format_deploy(result, f"{Path(arguments.folder, REPORT)} and {RESULTS}"))
+    return 0 if result.passed else 1

@@ -9,6 +9,7 @@ from pidnet_deploy.artifacts.card import Output
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.export import Exported, export_onnx
+from pidnet_deploy.report.summaries import export_summary
 
 _TRITON_BATCH = 8
 
@@ -17,10 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command."""
     parser = shell.Parser(
         prog="pidnet-export",
-        description="Fuse a PIDNet checkpoint, check it against PyTorch, and write it as ONNX.",
+        description="Fuse a checkpoint, check it against PyTorch, and write it as ONNX.",
     )
-    add = parser.add_argument
     shell.add_weights_options(parser)
+    add = parser.add_argument
     add("--onnx", action="store_true", help="write ONNX (the default)")
     add(
         "--size",
@@ -32,15 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--batch-size",
         type=shell.dimensions("a number", 1, dynamic=True),
         metavar="N|dynamic",
-        help=f"default: 1. For --triton it is the most in a batch (default: {_TRITON_BATCH})",
+        help=f"default: 1. For --triton it is the largest batch (default: {_TRITON_BATCH})",
     )
     shell.add_precision_options(parser, "FP32")
     add("--tensorrt", action="store_true", help="write INT8 in TensorRT's form, as trtexec needs")
-    add(
-        "--output",
-        type=str.lower,
-        choices=get_args(Output),
-        help="what the graph computes beside the logits (default: mask)",
+    parser.add_choice(
+        "--output", get_args(Output), "what the graph computes beside the logits (default: mask)"
     )
     place = parser.add_mutually_exclusive_group().add_argument
     place("-o", dest="file", metavar="FILE", help="default: pidnet_<variant>.onnx")
@@ -50,49 +48,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: Namespace) -> int:
-    export = partial(
-        export_onnx,
-        arguments.weights,
-        variant=arguments.variant,
-        classes=arguments.classes,
-        size=arguments.size,
-        precision=arguments.precision or "fp32",
-        calib=arguments.calib,
-        tensorrt=arguments.tensorrt,
-        output=arguments.output or "mask",
-        progress=True,
-    )
+    names = ("variant", "classes", "size", "precision", "calib", "tensorrt", "output")
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    export = partial(export_onnx, arguments.weights, **given, progress=True)
+    batch = 1 if arguments.batch_size is None else arguments.batch_size
     if arguments.triton is not None:
-        done, steps = _for_triton(export, arguments)
+        done, hints = _for_triton(export, arguments)
     elif arguments.deepstream is not None:
-        done, steps = _for_deepstream(export, arguments)
+        done, hints = _for_deepstream(export, arguments, batch)
     else:
-        batch = 1 if arguments.batch_size is None else arguments.batch_size
-        done = export(arguments.file, batch_size=batch)
+        done = export(path=arguments.file, batch_size=batch)
         file = shell.quote(done.path)
-        steps = [f"Next: pidnet-build-engine {file} --fp16", f"  or: pidnet-bench --engine {file}"]
+        hints = [f"Next: pidnet-build-engine {file} --fp16", f"  or: pidnet-bench --engine {file}"]
         if done.card.calibration:
-            steps = [
+            hints = [
                 f"Next: pidnet-bench --engine {file} --data FOLDER",
                 f"  or, with TensorRT on the target GPU: pidnet-build-engine {file}",
             ]
-    print(f"Wrote {done.path}: {done.card.describe()}")
-    if done.card.calibration:
-        print(done.card.calibration.describe())
-    else:
-        print(f"Its logits differ from PyTorch's by {done.error:.1e} of their size.")
-    print(*filter(None, [done.card.notice(), *steps]), sep="\n")
+    print(export_summary(done.path, done.card, done.error), *hints, sep="\n")
     return 0
 
 
 def _for_triton(export: "partial[Exported]", arguments: Namespace) -> tuple[Exported, list[str]]:
     from pidnet_deploy.export.serving import write_triton
 
-    most = _TRITON_BATCH if arguments.batch_size in (None, "dynamic") else arguments.batch_size
-    done = write_triton(export, arguments.triton, most)
+    max_batch = _TRITON_BATCH if arguments.batch_size in (None, "dynamic") else arguments.batch_size
+    done = write_triton(export, arguments.triton, max_batch)
     serve = f"tritonserver --model-repository {shell.quote(arguments.triton)}"
     height, width = done.card.size or (1088, 2048)
-    options = f"--output {done.card.output} --max-shape {most}x{height}x{width}"
+    options = f"--output {done.card.output} --max-shape {max_batch}x{height}x{width}"
     build = f"pidnet-build-engine {shell.quote(done.path)} {options}"
     return done, [
         f"Next: {serve}",
@@ -102,7 +86,7 @@ def _for_triton(export: "partial[Exported]", arguments: Namespace) -> tuple[Expo
 
 
 def _for_deepstream(
-    export: "partial[Exported]", arguments: Namespace
+    export: "partial[Exported]", arguments: Namespace, batch: int
 ) -> tuple[Exported, list[str]]:
     from pidnet_deploy.export.serving import write_deepstream
 
@@ -110,7 +94,6 @@ def _for_deepstream(
         raise PidnetError("--deepstream needs a fixed size and batch size, and FP32 or FP16")
     if arguments.output not in (None, "probabilities"):
         raise PidnetError("DeepStream's parser reads probabilities; leave --output out")
-    batch = 1 if arguments.batch_size is None else arguments.batch_size
     done = write_deepstream(export, arguments.deepstream, batch)
     config = shell.quote(done.path.with_name("config_infer.txt"))
     return done, [f"Next, in a pipeline: nvinfer config-file-path={config}"]

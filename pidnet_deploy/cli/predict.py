@@ -10,7 +10,10 @@ from pidnet_deploy.core.files import output_folder
 from pidnet_deploy.prediction.job import Job
 from pidnet_deploy.prediction.outputs import Outputs, is_output
 from pidnet_deploy.prediction.sources import find_sources
+from pidnet_deploy.report.summaries import counted
 from pidnet_deploy.runtime.segmenter import Segmenter
+
+_SEGMENTER_OPTIONS = ("variant", "classes", "backend", "device", "precision", "threads", "size")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,52 +40,27 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _predict(arguments: Namespace) -> int:
     if not (arguments.masks or arguments.overlay):
         raise PidnetError("--no-masks leaves nothing to write; add --overlay")
-    failures = 0
+    errors = []
 
-    def fail(error: PidnetError) -> None:
-        nonlocal failures
-        failures += 1
+    def on_error(error: PidnetError) -> None:
+        errors.append(str(error))
         print(f"pidnet-predict: error: {error}", file=sys.stderr)
 
     folder = output_folder(arguments.folder)
-    if not (sources := find_sources(arguments.sources, is_output, fail)):
+    if not (sources := find_sources(arguments.sources, is_output, on_error)):
         return 2
     if any(source.kind != "image" for source in sources):
         require("av", "video")
-    with Segmenter(arguments.engine, progress=True, **shell.engine_options(arguments)) as segmenter:
+    options = {name: getattr(arguments, name) for name in _SEGMENTER_OPTIONS}
+    with Segmenter(arguments.engine, progress=True, **options) as segmenter:
         outputs = Outputs(folder, segmenter)
-        job = Job(
-            segmenter,
-            outputs,
-            fail,
-            masks=arguments.masks,
-            overlay=arguments.overlay,
-            progress=True,
-        )
+        job = Job(segmenter, outputs, on_error, arguments.masks, arguments.overlay, progress=True)
         try:
             job.run(sources)
         except KeyboardInterrupt:
-            _summarise(job, segmenter, outputs, any(source.live for source in sources))
+            print(job.finish(), end="")
             raise
-        _summarise(job, segmenter, outputs, any(source.live for source in sources))
-    if failures and job.written:
-        print(f"{shell.counted(failures, 'input')} failed; see above.")
-    return 2 if failures else 0
-
-
-def _summarise(job: Job, segmenter: Segmenter, outputs: Outputs, live: bool) -> None:
-    if not job.written:
-        return
-    outputs.write_legend()
-    counts = {"image": job.images, "frame": job.frames}
-    done = " and ".join(shell.counted(count, noun) for noun, count in counts.items() if count)
-    total = job.images + job.frames
-    rate = f", {(total - 1) / job.seconds:.1f} a second" if total > 10 else ""
-    print(
-        f"Segmented {done}{rate}: {segmenter.backend} on {segmenter.device},"
-        f" {segmenter.precision.upper()}, {segmenter.card.weights.describe()}"
-    )
-    if live:
-        print(f"Dropped {shell.counted(job.dropped, 'frame')} to keep up.")
-    files = ", ".join(map(str, job.written[:4])) + " and more" * (len(job.written) > 4)
-    print(f"Wrote {files}, with {outputs.legend}")
+        print(job.finish(), end="")
+    if errors and job.written:
+        print(f"{counted(len(errors), 'input')} failed; see above.")
+    return 2 if errors else 0

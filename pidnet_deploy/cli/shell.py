@@ -13,39 +13,52 @@ import warnings
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, get_args
 
 from pidnet_deploy.artifacts.card import PACKAGED, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.models.variants import VARIANTS
 from pidnet_deploy.runtime.select import BACKENDS
 
-_SECONDS_TO_TIDY_UP = 2
+VARIANT_NAMES = f"{{{','.join(VARIANTS)}}}"
+_CLEAN_UP_SECONDS = 2
 
 
 class Parser(ArgumentParser):
-    """Reports a mistake in one line."""
+    """Reports a usage error in one line."""
 
-    given: Sequence[str] = ()  # the command's arguments
+    argv: Sequence[str] = ()  # so that any address among the arguments can be redacted
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {redact(message, self.given)} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {redact(message, self.argv)} (see --help)\n")
+
+    def add_choice(self, flag: str, choices: Sequence[str], text: str) -> None:
+        """Add an option that takes one of these words, in any letter case."""
+        self.add_argument(flag, type=str.lower, choices=choices, help=text)
+
+    def add_size(self, flag: str, text: str, **more: Any) -> None:
+        """Add an option that takes HEIGHTxWIDTH."""
+        self.add_argument(
+            flag, type=dimensions("HEIGHTxWIDTH", 2), metavar="HxW", help=text, **more
+        )
 
 
 def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str] | None) -> int:
     """Run a command, and return its exit code."""
-    parser.given = sys.argv[1:] if argv is None else argv
+    parser.argv = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints on any console
-    warnings.filterwarnings("ignore", module="PIL")  # what matters of it comes as our own error
+    warnings.filterwarnings("ignore", module="PIL")  # we raise our own errors for bad images
     try:
         with _interruptible():
             code = command(arguments)
         sys.stdout.flush()
         return code
     except PidnetError as error:
-        print(f"{parser.prog}: error: {redact(str(error), parser.given)}", file=sys.stderr)
+        print(f"{parser.prog}: error: {redact(str(error), parser.argv)}", file=sys.stderr)
         return 1 if isinstance(error, CheckError) else 2
     except MemoryError:
         print(f"{parser.prog}: error: out of memory; use a smaller size or batch", file=sys.stderr)
@@ -60,12 +73,12 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Tidy up after a request to end, or a closed terminal, as after Ctrl-C."""
+    """Turn SIGTERM and SIGHUP into KeyboardInterrupt, so that they clean up as Ctrl-C does."""
     latest = -math.inf
 
     def interrupt(*unused: object) -> None:
         nonlocal latest
-        if time.monotonic() - latest > _SECONDS_TO_TIDY_UP:  # signals often come in pairs
+        if time.monotonic() - latest > _CLEAN_UP_SECONDS:  # signals often come in pairs
             latest = time.monotonic()
             raise KeyboardInterrupt
 
@@ -80,8 +93,8 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def showing_the_log() -> Iterator[None]:
-    """Print the library's account of its steps on stderr."""
+def logging_to_stderr() -> Iterator[None]:
+    """Print the library's INFO messages on stderr."""
     logger, handler = logging.getLogger("pidnet_deploy"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -97,29 +110,25 @@ def quote(path: object) -> str:
     return shlex.quote(f"./{text}" if text.startswith("-") else text)
 
 
-def counted(count: int, noun: str) -> str:
-    """Write "1 image" or "2 images"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def dimensions(form: str, *counts: int, dynamic: bool = False) -> Callable[[str], object]:
-    """Return an argument type for numbers joined by x."""
+    """Return an argument type for a size such as 360x480, which has any of `counts` numbers."""
 
     def parse(text: str) -> object:
         if dynamic and text.lower() == "dynamic":
             return "dynamic"
         parts = re.split(r"\s*[xX\u00d7,]\s*", text.strip())
         if len(parts) not in counts or not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
-            raise ArgumentTypeError(f"expected {form}{' or dynamic' * dynamic}, not {text!r}")
+            expected = f"{form} or dynamic" if dynamic else form
+            raise ArgumentTypeError(f"expected {expected}, not {text!r}")
         return int(parts[0]) if counts == (1,) else tuple(map(int, parts))
 
     return parse
 
 
 def add_model_options(parser: Parser) -> None:
-    """Add the options that say more about the weights."""
+    """Add the options that give the weights' variant and class names."""
     parser.add_argument(
-        "--variant", metavar="{s,m,l}", help="chooses among named weights (default: s)"
+        "--variant", metavar=VARIANT_NAMES, help="chooses among named weights (default: s)"
     )
     parser.add_argument(
         "--classes",
@@ -155,12 +164,12 @@ def add_gate_options(parser: Parser, drop: str, agreement: str) -> None:
     add(
         "--max-class-drop",
         type=_class_drop,
-        action=_Merge,
+        action=_MergePairs,
         nargs="+",
         metavar="X|NAME=X",
         help="in points of IoU, for every class or for one (default: five times --max-miou-drop)",
     )
-    add("--min-miou", type=float, metavar="X", help="a floor, in percent (default: none)")
+    add("--min-miou", type=float, metavar="X", help="in percent (default: none)")
     add("--min-agreement", type=float, metavar="X", help=f"from 0 to 1 (default: {agreement})")
     add(
         "--max-logit-error",
@@ -178,24 +187,19 @@ def _class_drop(text: str) -> tuple[str | None, float]:
         raise ArgumentTypeError(f"expected a number or NAME=NUMBER, not {text!r}") from None
 
 
-class _Merge(Action):
+class _MergePairs(Action):
     """Collects (key, value) pairs in one dict, over every use of an option."""
 
-    def __call__(self, parser: ArgumentParser, found: Namespace, pairs: Any, *unused: Any) -> None:
-        setattr(found, self.dest, (getattr(found, self.dest) or {}) | dict(pairs))
+    def __call__(self, parser: ArgumentParser, parsed: Namespace, pairs: Any, *unused: Any) -> None:
+        setattr(parsed, self.dest, (getattr(parsed, self.dest) or {}) | dict(pairs))
 
 
 def add_precision_options(parser: Parser, default: str) -> None:
     """Add the options that choose a graph's precision."""
     group = parser.add_mutually_exclusive_group()
-    for name, text in (("fp16", f"FP16 (default: {default})"), ("int8", "INT8, with --calib")):
-        group.add_argument(
-            f"--{name}",
-            dest="precision",
-            action="store_const",
-            const=name,
-            help=f"compute in {text}",
-        )
+    add = partial(group.add_argument, dest="precision", action="store_const")
+    add("--fp16", const="fp16", help=f"compute in FP16 (default: {default})")
+    add("--int8", const="int8", help="compute in INT8, with --calib")
     parser.add_argument(
         "--calib", metavar="D", help="images like those that the model will see; no labels needed"
     )
@@ -203,33 +207,20 @@ def add_precision_options(parser: Parser, default: str) -> None:
 
 def add_engine_options(parser: Parser) -> None:
     """Add the options of `Segmenter`."""
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--engine",
         required=True,
         metavar="FILE",
         help="a plan, an ONNX file, a checkpoint or a weights name",
     )
     add_model_options(parser)
-    parser.add_argument(
-        "--backend",
-        type=str.lower,
-        choices=BACKENDS,
-        help="default: the fastest one installed that keeps the file's precision",
+    parser.add_choice(
+        "--backend", BACKENDS, "default: the fastest one installed that keeps the file's precision"
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N")
-    parser.add_argument(
-        "--precision", type=str.lower, choices=get_args(Precision), help="default: the file's"
+    add("--device", help="cpu, cuda or cuda:N")
+    parser.add_choice("--precision", get_args(Precision), "default: the file's")
+    add("--threads", type=int, metavar="N", help="default: every core")
+    parser.add_size(
+        "--size", "run a checkpoint or a dynamic file at this size (default: each image's own)"
     )
-    parser.add_argument("--threads", type=int, metavar="N", help="default: every core")
-    parser.add_argument(
-        "--size",
-        type=dimensions("HEIGHTxWIDTH", 2),
-        metavar="HxW",
-        help="run a checkpoint or a dynamic file at this size (default: each image's own)",
-    )
-
-
-def engine_options(arguments: Namespace) -> dict[str, Any]:
-    """Return `Segmenter`'s keyword arguments."""
-    names = ("variant", "classes", "backend", "device", "precision", "threads", "size")
-    return {name: getattr(arguments, name) for name in names}

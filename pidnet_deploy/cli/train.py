@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from pidnet_deploy.cli import shell
+from pidnet_deploy.report.summaries import training_summary
 from pidnet_deploy.training import train
 from pidnet_deploy.training.recipe import NAMES, resolve_recipe
 
@@ -12,11 +13,11 @@ from pidnet_deploy.training.recipe import NAMES, resolve_recipe
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command."""
     parser = shell.Parser(
-        prog="pidnet-train", description="Train PIDNet on a folder of images and masks."
+        prog="pidnet-train", description="Train a network on a folder of images and masks."
     )
     add = parser.add_argument
     add("--data", required=True, metavar="D", help="a data set; docs/train.md lists the layouts")
-    add("--variant", metavar="{s,m,l,s-simple}", help="default: that of --weights, or s")
+    add("--variant", metavar=shell.VARIANT_NAMES, help="default: that of --weights, or s")
     add("--recipe", metavar="FILE", help=f"a TOML file, or one of {', '.join(NAMES)}")
     add(
         "--weights",
@@ -43,16 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Namespace) -> int:
-    with shell.showing_the_log():
+    with shell.logging_to_stderr():
         done = train(**vars(arguments), progress=True)
     if os.environ.get("RANK", "0") == "0":
         weights = shell.quote(done.best)
-        if resolve_recipe(arguments.recipe).task == "classification":
-            print(f"Wrote {done.best}: validation accuracy {done.score:.2f}")
+        classifier = resolve_recipe(arguments.recipe).task == "classification"
+        print(training_summary(done.best, done.score, classifier))
+        if classifier:
             print(f"Next: pidnet-train --weights {weights} --data D -o DIR")
         else:
-            print(f"Wrote {done.best}: validation mIoU {done.score:.2f}")
-            print(f"Look at curves.svg and samples.png in {done.folder}")
             print(f"Next: pidnet-export --weights {weights}")
             print(f"  or: pidnet-deploy --weights {weights} --data {shell.quote(arguments.data)}")
     return 0

@@ -1,1 +1,1 @@
-"""Data sets: finding their files, and reading their labels."""
+"""Data sets: one reader, over a module for each format, and labels in a model's class ids."""

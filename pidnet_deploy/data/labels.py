@@ -1,4 +1,4 @@
-"""Reading masks into a model's own class ids."""
+"""Translating a data set's annotations into a model's class ids."""
 
 import re
 from collections.abc import Sequence
@@ -21,20 +21,21 @@ from pidnet_deploy.artifacts.classes import (
 )
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.limits import MAX_CLASSES
-from pidnet_deploy.data.layouts import Dataset, Sample
-from pidnet_deploy.imaging.images import Pixels, opened, to_pixels
+from pidnet_deploy.data.dataset import Annotation, Dataset, Sample
+from pidnet_deploy.imaging.images import Pixels, to_pixels
 
 Labels = NDArray[np.int16]
 VOID = -1
 _UNKNOWN = -2
-_MOST_USUAL_CLASSES = 64
+_OWN = "the model"  # the name of an encoding that is no public data set's
+_MAX_PLAUSIBLE_CLASSES = 64
 CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 _CAMVID_DRIVES = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Convention:
-    """How a data set writes its classes into masks."""
+class LabelEncoding:
+    """Which pixel value stands for each class in a data set's masks."""
 
     name: str
     classes: Classes
@@ -43,64 +44,69 @@ class Convention:
 
 
 class LabelReader:
-    """Reads the masks of one data set, for one model."""
+    """Reads the labels of one data set in the class ids of one model."""
 
     def __init__(self, dataset: Dataset, classes: Classes) -> None:
-        self.convention = convention = _convention(dataset, classes)
-        targets = _match(convention, list(classes))
-        names = dict(zip(targets, convention.classes, strict=True))
+        self._encoding = encoding = _detect_encoding(dataset, classes)
+        targets = _model_ids(encoding, list(classes))
+        names = dict(zip(targets, encoding.classes, strict=True))
         # The model's classes, under the data's names where the model has none.
         self.names = [*names.values()] if are_numbers([*classes]) else [*classes]
-        values = convention.ids or [_packed(colour) for colour in convention.classes.values()]
-        self._table = dict.fromkeys(convention.void or (), VOID)
+        values = encoding.ids or [_packed(colour) for colour in encoding.classes.values()]
+        self._table = dict.fromkeys(encoding.void or (), VOID)
         self._table.update(zip(values, targets, strict=True))
 
-    def read(self, path: Path) -> Labels:
-        """Return a mask's class ids, with VOID for pixels that have none."""
-        values, coloured = _stored(path, as_colours=self.convention.ids is None)
-        if coloured and self.convention.ids is not None:
+    def read(self, annotation: Annotation) -> Labels:
+        """Return each pixel's class id, or VOID where it has none."""
+        path = annotation.path
+        values, coloured = annotation.decode(as_colours=self._encoding.ids is None)
+        if coloured and self._encoding.ids is not None:
             raise PidnetError(f"{path} holds colours, and the other masks hold class ids")
         present = np.flatnonzero(np.bincount(values.ravel()))
-        other = VOID if self.convention.void is None else _UNKNOWN
+        other = VOID if self._encoding.void is None else _UNKNOWN
         lookup = np.zeros(present[-1] + 1, np.int16)
         lookup[present] = [self._table.get(int(value), other) for value in present]
         if len(unknown := present[lookup[present] == _UNKNOWN]):
-            raise PidnetError(self._complaint(path, int(unknown[0])))
+            raise PidnetError(self._describe_unknown(path, int(unknown[0])))
         return lookup[values]
 
     def read_pair(self, sample: Sample) -> tuple[Pixels, Labels]:
         """Return a labelled image and its class ids."""
-        assert sample.mask is not None
-        image, labels = to_pixels(sample.image), self.read(sample.mask)
+        assert sample.annotation is not None
+        image, labels = to_pixels(sample.image), self.read(sample.annotation)
         if labels.shape != image.shape[:2]:
             raise PidnetError(
-                f"the mask {sample.mask} is {format_size(labels.shape)}, and its image is"
-                f" {format_size(image.shape[:2])}"
+                f"the mask {sample.annotation.path} is {format_size(labels.shape)}, and its image"
+                f" is {format_size(image.shape[:2])}"
             )
         return image, labels
 
-    def _complaint(self, path: Path, value: int) -> str:
-        convention = self.convention
-        if convention.ids is None:
+    def _describe_unknown(self, path: Path, value: int) -> str:
+        encoding = self._encoding
+        if encoding.ids is None:
             return (
                 f"{path} has the colour {tuple(value.to_bytes(3, 'big'))}, which is no class's;"
                 " pass --classes with a name,r,g,b line for each class"
             )
         return (
-            f"{path} has the id {value}, and {convention.name} has ids 0 to {max(convention.ids)}"
-            f" (void is {', '.join(map(str, convention.void or ()))})"
+            f"{path} has the id {value}, and {encoding.name} has ids 0 to {max(encoding.ids)}"
+            f" (void is {', '.join(map(str, encoding.void or ()))})"
         )
+
+
+def read_sample(sample: Sample, reader: LabelReader | None) -> tuple[Pixels, Labels | None]:
+    """Decode an image, and with a `reader` its labels."""
+    return reader.read_pair(sample) if reader else (to_pixels(sample.image), None)
 
 
 def discover_classes(dataset: Dataset) -> Classes:
     """Return a known data set's classes, or as many numbered ones as the masks use."""
-    convention = _convention(dataset, numbered(1))
-    if convention.name != "the model":
-        return convention.classes
-    masks = [sample.mask for sample in dataset.samples if sample.mask]
+    encoding = _detect_encoding(dataset, numbered(1))
+    if encoding.name != _OWN:
+        return encoding.classes
     counts = np.zeros(MAX_CLASSES, np.int64)
-    for mask in masks:
-        values, coloured = _stored(mask)
+    for annotation in _annotations(dataset):
+        mask, (values, coloured) = annotation.path, annotation.decode()
         if coloured:
             raise PidnetError(
                 f"{mask} holds colours; pass --classes with a name,r,g,b line for each class"
@@ -110,9 +116,11 @@ def discover_classes(dataset: Dataset) -> Classes:
         counts += np.bincount(values.ravel(), minlength=MAX_CLASSES)
     used = np.flatnonzero(counts[:255])
     count = int(used.max(initial=1)) + 1
-    if count == len(CAMVID) + 1 and _convention(dataset, CAMVID).name == "CamVid":
+    if count == len(CAMVID) + 1 and _detect_encoding(dataset, CAMVID).name == "CamVid":
         return CAMVID  # whose void is the id after its last class
-    if count > _MOST_USUAL_CLASSES and (2 * len(used) < count or counts[1:255].sum() < counts[255]):
+    if count > _MAX_PLAUSIBLE_CLASSES and (
+        2 * len(used) < count or counts[1:255].sum() < counts[255]
+    ):
         raise PidnetError(
             f"the masks of {dataset.root} use {len(used)} values up to {count - 1}, which look like"
             " shades of grey. Save ids 0, 1, 2 and so on, resized by nearest neighbour; or, if"
@@ -121,47 +129,35 @@ def discover_classes(dataset: Dataset) -> Classes:
     return numbered(count)
 
 
-def _covered(mask: Path, classes: Classes) -> int:
-    """Count a colour mask's pixels that have one of these classes' colours."""
+def _annotations(dataset: Dataset) -> list[Annotation]:
+    return [sample.annotation for sample in dataset.samples if sample.annotation]
+
+
+def _pixels_in_palette(annotations: Sequence[Annotation], classes: Classes) -> int:
+    """Count the pixels that have one of these classes' colours."""
     colours = [_packed(colour) for colour in classes.values()]
-    return int(np.isin(_stored(mask, as_colours=True)[0], colours).sum())
+    return sum(int(np.isin(one.decode(as_colours=True)[0], colours).sum()) for one in annotations)
 
 
 def _packed(colour: Colour) -> int:
     return int.from_bytes(bytes(colour), "big")
 
 
-def _stored(path: Path, *, as_colours: bool = False) -> tuple[NDArray[np.int32], bool]:
-    """Return a mask's values, and whether they are packed colours. A palette image gives ids."""
-    with opened(path) as image:
-        if image.format == "JPEG":
-            raise PidnetError(f"the mask {path} is a JPEG, which alters ids; save masks as PNG")
-        if not as_colours and image.mode not in ("RGB", "RGBA", "CMYK"):
-            band = image.getchannel(0) if image.mode in ("LA", "PA") else image
-            values = np.asarray(band.convert("L") if band.mode == "1" else band).astype(np.int32)
-            if values.min() < 0 or values.max() > 0xFFFF:
-                raise PidnetError(f"the mask {path} has values outside 0 to 65535")
-            return values, False
-        red, green, blue = np.asarray(image.convert("RGB")).astype(np.int32).transpose(2, 0, 1)
-    if not as_colours and np.array_equal(red, green) and np.array_equal(red, blue):
-        return red, False
-    return red << 16 | green << 8 | blue, True
-
-
-def _convention(dataset: Dataset, classes: Classes) -> Convention:
-    masks = [sample.mask for sample in dataset.samples if sample.mask]
-    first = masks[0]
+def _detect_encoding(dataset: Dataset, classes: Classes) -> LabelEncoding:
+    """Recognise a public data set by its file names, or else assume the model's own classes."""
+    annotations = _annotations(dataset)
+    first, some = annotations[0].path, annotations[:8]
     if first.stem.endswith("_gtFine_labelIds"):
-        return Convention("Cityscapes", CITYSCAPES, CITYSCAPES_IDS, None)
+        return LabelEncoding("Cityscapes", CITYSCAPES, CITYSCAPES_IDS, None)
     if first.stem.endswith("_gtFine_labelTrainIds"):
-        return Convention("Cityscapes", CITYSCAPES, range(len(CITYSCAPES)), [255])
+        return LabelEncoding("Cityscapes", CITYSCAPES, range(len(CITYSCAPES)), [255])
 
     if first.parent.name.lower() == "segmentationclasscontext":
         count = 59 if len(classes) == 59 else 60
         context = BUILT_IN[f"pascal-context-{count}"]
-        return Convention("PASCAL Context", context, range(60 - count, 60), [0, 255])
+        return LabelEncoding("PASCAL Context", context, range(60 - count, 60), [0, 255])
 
-    coloured = first.stem.endswith("_L") or any(_stored(mask)[1] for mask in masks[:8])
+    coloured = first.stem.endswith("_L") or any(one.decode()[1] for one in some)
     names = [*classes]
     could_be_camvid = {*map(canonical, names)} == {*CAMVID} or (
         are_numbers(names) and len(names) == len(CAMVID)
@@ -170,35 +166,35 @@ def _convention(dataset: Dataset, classes: Classes) -> Convention:
     own_colours = (
         coloured
         and not are_numbers(names)
-        and sum(_covered(mask, classes) - _covered(mask, CAMVID) for mask in masks[:8]) > 0
+        and _pixels_in_palette(some, classes) > _pixels_in_palette(some, CAMVID)
     )
     if not own_colours and (
         _CAMVID_DRIVES.match(first.name) or (could_be_camvid and camvid_layout)
     ):
         if coloured:
-            return Convention("CamVid", CAMVID_AUTHORS, None, None)
-        return Convention("CamVid", CAMVID, range(len(CAMVID)), [len(CAMVID), 255])
+            return LabelEncoding("CamVid", CAMVID_AUTHORS, None, None)
+        return LabelEncoding("CamVid", CAMVID, range(len(CAMVID)), [len(CAMVID), 255])
 
     if coloured:  # black, and Pascal VOC's border colour, are void unless a class has them
-        return Convention("the model", classes, None, [0, _packed((224, 224, 192))])
-    if len(classes) == 2 and all(np.isin(_stored(mask)[0], (0, 255)).all() for mask in masks):
-        return Convention("the model", classes, [0, 255], [])
-    return Convention("the model", classes, range(len(classes)), [255])
+        return LabelEncoding(_OWN, classes, None, [0, _packed((224, 224, 192))])
+    if len(classes) == 2 and all(np.isin(one.decode()[0], (0, 255)).all() for one in annotations):
+        return LabelEncoding(_OWN, classes, [0, 255], [])
+    return LabelEncoding(_OWN, classes, range(len(classes)), [255])
 
 
-def _match(convention: Convention, names: list[str]) -> list[int]:
+def _model_ids(encoding: LabelEncoding, names: list[str]) -> list[int]:
     """Return the model's id for each of the data's classes."""
-    wanted = [*convention.classes]
+    data_names = [*encoding.classes]
     if are_numbers(names):
-        if len(names) != len(wanted):
+        if len(names) != len(data_names):
             raise PidnetError(
-                f"the model has {len(names)} classes and {convention.name} has {len(wanted)}"
+                f"the model has {len(names)} classes and {encoding.name} has {len(data_names)}"
             )
         return list(range(len(names)))
     ids = {canonical(name): index for index, name in enumerate(names)}
-    if missing := [name for name in wanted if canonical(name) not in ids]:
+    if missing := [name for name in data_names if canonical(name) not in ids]:
         raise PidnetError(
-            f"the data is {convention.name}, and the model has no class named {', '.join(missing)};"
+            f"the data is {encoding.name}, and the model has no class named {', '.join(missing)};"
             " use data with the model's classes, or rename them with --classes"
         )
-    return [ids[canonical(name)] for name in wanted]
+    return [ids[canonical(name)] for name in data_names]

@@ -1,1 +1,1 @@
-"""From weights to the fastest engine inside an accuracy budget, with the proof."""
+"""`pidnet-deploy`: building every engine, and selecting the fastest inside an accuracy budget."""

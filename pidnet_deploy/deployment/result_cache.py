@@ -1,5 +1,6 @@
-"""What earlier runs into a folder made and measured, so that a later one repeats none of it."""
+"""The files and measurements of earlier runs into a folder, which a later run reuses."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -13,82 +14,89 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_bytes, sha256
 
 Value = TypeVar("Value")
+_log = logging.getLogger(__name__)
 _RUNTIMES = ("tensorrt", "onnxruntime", "openvino", "torch", "triton", "numba", "llvmlite")
 
 
 class ResultCache:
-    """Every key includes our own code, the runtimes' releases and the hardware."""
+    """Every key also covers this package's code, the runtimes' versions and the hardware.
 
-    def __init__(self, folder: Path, hardware: str, fresh: bool, proofs: Sequence[Path]) -> None:
-        self._proofs = proofs
+    With `fresh`, nothing is reused. `reports` are removed as soon as an engine changes.
+    """
+
+    def __init__(self, folder: Path, hardware: str, fresh: bool, reports: Sequence[Path]) -> None:
+        self._reports = reports
         self._folder, self._fresh = folder / ".reuse", fresh
         installed = (f"{d.name} {d.version}".lower() for d in metadata.distributions())
         releases = sorted({text for text in installed if text.startswith(_RUNTIMES)})
-        self._setting = cache.code_stamp(), releases, hardware
+        self._environment = cache.code_stamp(), releases, hardware
         self._save: Callable[[Path, bytes], None] = cache.save
         self.reused = 0
+        self.hashes: dict[str, str] = {}  # of the files that this run built or reused
 
     def value(
-        self,
-        kind: type[Value],
-        key: object,
-        compute: Callable[[], Value],
-        reusable: Callable[[Value], bool] = lambda _: True,
+        self, kind: type[Value], key: object, compute: Callable[[], Value], message: str = ""
     ) -> Value:
-        """Return a stored result, or compute one and store it if it is `reusable`."""
+        """Return a stored result. Or else log `message`, compute one, and store it."""
         entry = self._entry(key)
         if not self._fresh and (stored := cache.load(entry)) is not None:
             self.reused += 1
             return msgspec.json.decode(stored, type=kind)
-        if reusable(result := compute()):
+        if message:
+            _log.info("%s", message)
+        result = compute()
+        if not getattr(result, "busy", False):  # a busy machine's timing is never reused
             self._save(entry, msgspec.json.encode(result))
         return result
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """Store the block's results only if it succeeds, so that bad input writes nothing."""
-        held: dict[Path, bytes] = {}
-        self._save = held.__setitem__
+        pending: dict[Path, bytes] = {}
+        self._save = pending.__setitem__
         try:
             yield
         finally:
             self._save = cache.save
-        for entry, data in held.items():
+        for entry, data in pending.items():
             cache.save(entry, data)
 
-    def files(self, paths: Sequence[Path], key: object, make: Callable[[], object]) -> str:
-        """Run `make` unless its files for this key are there. Return a hash of their contents."""
+    def build(self, paths: Sequence[Path], key: object, write: Callable[[], object]) -> None:
+        """Run `write` unless the files for this key are cached and unchanged."""
         entry = self._entry(([path.name for path in paths], key))
-        with suppress(PidnetError):  # one is missing
-            if not self._fresh and cache.load(entry) == (found := _contents(paths)).encode():
-                self.reused += 1
-                return found
-        self._remove_proofs()
-        make()
-        cache.save(entry, (found := _contents(paths)).encode())
-        return found
+        digest = None
+        with suppress(PidnetError):  # a file is missing
+            digest = None if self._fresh else _hash_files(paths)
+        if digest and cache.load(entry) == digest.encode():
+            self.reused += 1
+        else:
+            self._remove_reports()
+            _log.info("Making %s", paths[0])
+            write()
+            cache.save(entry, (digest := _hash_files(paths)).encode())
+        self.hashes[str(paths[0])] = digest
 
-    def made(self, paths: Sequence[Path]) -> bool:
-        """Say whether some run made these files, under any key, and they are unchanged."""
-        return _contents(paths).encode() in map(cache.load, self._folder.glob("*.json"))
-
-    def remove(self, paths: Sequence[Path]) -> None:
-        """Remove files, and the report on them."""
-        self._remove_proofs()
+    def remove_outdated(self, paths: Sequence[Path]) -> bool:
+        """Remove another model's files. Keep them, and return False, if they are not a run's."""
+        if _hash_files(paths).encode() not in map(cache.load, self._folder.glob("*.json")):
+            return False
+        _log.info("Removing %s, which was made from other weights or classes", paths[0])
+        self._remove_reports()
         for path in paths:
             try:
                 path.unlink()
             except OSError as error:
                 raise PidnetError(f"cannot remove {path}: {error.strerror}") from error
+        return True
 
-    def _remove_proofs(self) -> None:
-        for proof in self._proofs:  # a report must never vouch for files that it did not measure
+    def _remove_reports(self) -> None:
+        for report in self._reports:  # they describe files that are about to change
             with suppress(OSError):
-                proof.unlink()
+                report.unlink()
 
     def _entry(self, key: object) -> Path:
-        return self._folder / cache.entry("json", key, self._setting).name
+        return self._folder / cache.entry("json", key, self._environment).name
 
 
-def _contents(paths: Sequence[Path]) -> str:
+def _hash_files(paths: Sequence[Path]) -> str:
     return sha256("".join(sha256(read_bytes(path)) for path in paths).encode())

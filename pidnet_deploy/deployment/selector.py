@@ -1,102 +1,110 @@
-"""Ranking the candidates, and proving the winner on images that it has not met."""
+"""Ranking the candidates on the selection images, and confirming the best on the final images."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import PathLike, printable
 from pidnet_deploy.deployment.result_cache import ResultCache
-from pidnet_deploy.deployment.results import Candidate, Figures
 from pidnet_deploy.deployment.splits import DataSplits, fingerprint
-from pidnet_deploy.deployment.trial import Trial
-from pidnet_deploy.evaluation.baselines import Baseline, open_other, torch_device
+from pidnet_deploy.evaluation import predictors
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.budget import Budget
 from pidnet_deploy.evaluation.cases import Cases
-from pidnet_deploy.evaluation.comparison import Comparison
-from pidnet_deploy.evaluation.gallery import Difference, Gallery
+from pidnet_deploy.evaluation.comparison import Comparator, Comparison, compare
 from pidnet_deploy.evaluation.gate import Gate
-from pidnet_deploy.evaluation.label_check import LabelsDoNotFitError
-from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.evaluation.label_check import LabelsDoNotFitError, check_labels
+from pidnet_deploy.evaluation.performance import time_predict
+from pidnet_deploy.evaluation.predictors import Baseline, CachedBaseline, Runner
+from pidnet_deploy.evaluation.results import Candidate, CandidateFigures, Report
 from pidnet_deploy.evaluation.timing import Latency
 from pidnet_deploy.models.named import locate
+from pidnet_deploy.report.differences import Difference, WorstImages
+from pidnet_deploy.report.wording import describe_candidate
 from pidnet_deploy.runtime.segmenter import Segmenter
 
 Value = TypeVar("Value")
-Proof = tuple[Report, list[Difference]]
-_DECODED_BYTES = 2**27  # every candidate reads the same images
-_log = logging.getLogger(__name__)
+_DECODED_BYTES = 2**27  # of images to keep in memory, since every candidate reads the same ones
 
 
+class _FinalScore(Struct):
+    report: Report
+    worst: list[Difference]
+    busy: bool  # as in the report, for `ResultCache`
+
+
+@dataclass
 class Selector:
-    """Every measurement goes through the ledger, which keeps none from a busy machine."""
+    """Measures one model at a time, and opens none whose results are all in the cache."""
 
-    baseline: Candidate
+    weights: PathLike
+    against: PathLike | None
+    card: Card
+    splits: DataSplits
+    cache: ResultCache
+    threads: int | None
+    seconds: float
+    progress: bool
 
-    def __init__(
-        self,
-        weights: PathLike,
-        against: PathLike | None,
-        card: Card,
-        roles: DataSplits,
-        ledger: ResultCache,
-        threads: int | None,
-        seconds: float,
-        progress: bool,
-    ) -> None:
-        self._weights, self._against, self._card, self._roles = weights, against, card, roles
-        self._ledger, self._seconds = ledger, seconds
-        self._options: dict[str, Any] = {"threads": threads, "progress": progress}
-        other = None if against is None else locate(against, progress=progress).weights
-        self._key = card, other, threads, seconds
-        self._hashes: dict[str, str] = {}
+    def __post_init__(self) -> None:
+        against = None if self.against is None else locate(self.against, progress=self.progress)
+        self._key = self.card, against and against.weights, self.threads, self.seconds
+        self._options: dict[str, Any] = {"threads": self.threads, "progress": self.progress}
 
     def measure_baseline(self, sizes: Sequence[Size], device: str, budget: Budget) -> None:
         """Score the baseline at each size, and keep the best. Refuse labels that do not fit it."""
-        cases = Cases(self._roles.choice, self._card, max(sizes), _DECODED_BYTES)
-        self._choice_key = self._key, fingerprint(self._roles.choice), max(sizes)
-        scored = {}
-        for size in sizes:
-            opener = partial(self._open_baseline, size, device)
-            trial = Trial(cases, opener, self._seconds)
+        data, largest = self.splits.selection, max(sizes)
+        self._examples = examples = Cases(data, self.card, largest, _DECODED_BYTES)
+        self._selection_key = self._key, fingerprint(data), largest
+        rows = {}
+        for size in sizes:  # a model of --against may run at its own size instead
             describe = partial(self._describe_baseline, size, device)
-            found = self._ledger.value(Candidate, (self._key, size, device), describe)
-            if found.size not in scored:
-                comparison = self._measured(Comparison, found, "", trial.baseline_comparison)
-                scored[found.size] = (comparison, found, trial, opener)
-        # Sizes are weighed against the best of them, which is not always the largest.
-        best = max(scored, key=lambda size: (_merit(scored[size][0]), size[0] * size[1]))
-        comparison, self.baseline, self._trial, opener = scored[best]
-        # With --against, it may be the other model that is poor; the final score checks both.
-        if self._against is None and (budget.needs_labels or not self._card.weights.random):
-            check = partial(_check_labels, self._trial, scored[max(scored)][2])
-            self._ledger.value(type(None), (self._choice_key, best, "labels"), check)
-        with _opened_on_demand(lambda: opener().segmenter) as model:
-            latency = self._measured(Latency, self.baseline, "", partial(self._trial.time, model))
-        self.baseline.figures = Figures.of(latency, comparison)
+            row = self.cache.value(Candidate, (self._key, size, device), describe)
+            rows[row.size] = replace(row, status="baseline")
 
-    def measure(self, candidates: list[Candidate], hashes: dict[str, str]) -> None:
-        """Give each candidate its figures, and sort them. `hashes` identifies their files."""
-        self._hashes = hashes
+        @cache
+        def predictions(size: Size) -> CachedBaseline:
+            return CachedBaseline(self._open_baseline(size, device), examples)
+
+        @cache
+        def score(size: Size) -> Comparator:
+            return compare(examples, predictions(size), predictions(size))
+
+        def check_fit() -> None:
+            try:
+                check_labels(score(best).baseline, examples.names, "PyTorch")
+            except LabelsDoNotFitError:
+                # The best size may be best by luck. The largest one's error names the true cause.
+                check_labels(score(max(rows)).baseline, examples.names, "PyTorch")
+                raise
+
+        def comparison(size: Size) -> Comparison:
+            return self._cached(Comparison, rows[size], None, lambda: score(size).result())
+
+        scores = {size: comparison(size) for size in rows}
+        best = max(rows, key=lambda size: (_ranking_score(scores[size]), size[0] * size[1]))
+        # With --against, it may be the other model that is poor; the final score checks both.
+        if self.against is None and (budget.needs_labels or not self.card.weights.random):
+            self.cache.value(type(None), (self._selection_key, best, "labels"), check_fit)
+        self.baseline, self._predictions = rows[best], partial(predictions, best)
+        with _opened_on_demand(partial(self._open_baseline, best, device)) as runner:
+            self._add_figures(self.baseline, None, runner, scores[best])
+
+    def measure(self, candidates: list[Candidate]) -> None:
+        """Give each candidate that can run its figures, and sort them by speed."""
         for candidate in candidates:
             if candidate.file and not candidate.note:
-                opener = partial(Segmenter, candidate.file, **self._options, **candidate.options())
-                key = self.baseline.describe(), hashes[candidate.file]
                 try:
-                    with _opened_on_demand(opener) as engine:
-                        compare = partial(self._trial.compare, engine)
-                        comparison = self._measured(Comparison, candidate, key, compare)
-                        time = partial(self._trial.time, engine)
-                        latency = self._measured(Latency, candidate, key, time)
-                    candidate.figures = Figures.of(latency, comparison)
+                    self._measure(candidate, candidate.file)
                 except PidnetError as error:
-                    _drop(candidate, error)
+                    _reject(candidate, error)
         candidates.sort(
             key=lambda c: (0, c.figures.latency_ms.p50) if c.figures else (1, c.status == "skipped")
         )
@@ -104,114 +112,116 @@ class Selector:
     def choose(
         self, candidates: list[Candidate], gate: Gate
     ) -> tuple[Candidate | None, Report, list[Difference]]:
-        """Take the fastest inside the gate. The final images can only reject it."""
-        measured = [(c, c.figures) for c in candidates if c.figures]
-        no_floor = replace(gate, min_miou=None)  # which is a score on the final images
-        for candidate, figures in measured:
-            candidate.note = "; ".join(no_floor.failures(figures.comparison))
-            candidate.status = "outside" if candidate.note else "inside"
-        for candidate, _ in measured:
-            if candidate.status != "inside":
-                continue
+        """Return the fastest that passes on both sets of images, and its final score.
+
+        If none does, the final score is that of the most accurate.
+        """
+        selection_gate = replace(gate, min_miou=None)  # --min-miou applies to the final images
+        for candidate in candidates:
+            if candidate.figures:
+                candidate.note = "; ".join(selection_gate.failures(candidate.figures.comparison))
+                candidate.status = "outside" if candidate.note else "inside"
+        for candidate in [c for c in candidates if c.status == "inside"]:
             try:
-                report, worst = self._prove(candidate, gate)
+                report, worst = self._final_score(candidate, gate)
             except LabelsDoNotFitError:
                 raise
             except PidnetError as error:  # such as a GPU with no room for PyTorch too
-                _drop(candidate, error)
+                _reject(candidate, error)
                 continue
             if report.passed:
                 candidate.status = "chosen"
                 return candidate, report, worst
             candidate.status = "outside"
             candidate.note = f"on the final images, {'; '.join(report.failures)}"
-        if not (measured := [pair for pair in measured if pair[0].figures]):
-            if wrong := next((c for c in candidates if c.status == "outside"), None):
-                raise CheckError(f"no engine gives a result: {wrong.note}")
-            raise PidnetError(f"no engine can run here: {candidates[0].note}")
-        nearest = min(measured, key=lambda pair: (pair[1].miou_drop or 0, -pair[1].agreement))[0]
-        return None, *self._prove(nearest, gate)
+        if measured := [(c, c.figures) for c in candidates if c.figures]:
+            closest, _ = min(measured, key=lambda m: (m[1].miou_drop or 0, -m[1].agreement))
+            return None, *self._final_score(closest, gate)
+        if wrong := next((c for c in candidates if c.status == "outside"), None):
+            raise CheckError(f"no engine gives a result: {wrong.note}")
+        raise PidnetError(f"no engine can run here: {candidates[0].note}")
 
     def _describe_baseline(self, size: Size, device: str) -> Candidate:
-        row = partial(Candidate, status="baseline")
-        if self._against is None:
-            return row(backend="torch", device=torch_device(device), precision="fp32", size=size)
+        if self.against is None:
+            return Candidate("torch", predictors.torch_device(device), "fp32", size)
         with self._open_baseline(size, device).segmenter as model:
-            how = {name: getattr(model, name) for name in ("backend", "device", "precision")}
-            return row(**how, size=model.size or size)
+            return Candidate(model.backend, model.device, model.precision, model.size or size)
 
     def _open_baseline(self, size: Size, device: str) -> Baseline:
-        if self._against is not None:
-            return open_other(self._against, self._card, size, device, **self._options)
-        segmenter = Segmenter(
-            self._weights,
-            variant=self._card.variant,
-            backend="torch",
-            device=torch_device(device),
-            size=size,
-            **self._options,
+        model, pytorch = self.against or self.weights, self.against is None
+        return predictors.open_baseline(
+            model, self.card, size, device, pytorch=pytorch, **self._options
         )
-        return Baseline(segmenter, self._weights, self._card)
 
-    def _measured(
+    def _measure(self, candidate: Candidate, file: str) -> None:
+        def open_engine() -> Runner:
+            return Runner(Segmenter(file, **self._options, **candidate.options()), file)
+
+        def run_comparison() -> Comparison:
+            baseline = self._predictions()  # first, so that it is closed before the engine opens
+            return compare(self._examples, engine(), baseline).result()
+
+        key = describe_candidate(self.baseline), self.cache.hashes[file]
+        with _opened_on_demand(open_engine) as engine:
+            comparison = self._cached(Comparison, candidate, key, run_comparison)
+            self._add_figures(candidate, key, engine, comparison)
+
+    def _add_figures(
+        self, row: Candidate, key: object, runner: Callable[[], Runner], score: Comparison
+    ) -> None:
+        def time() -> Latency:
+            return time_predict([runner()], self._examples.timing_images, self.seconds)[0]
+
+        latency = self._cached(Latency, row, key, time)
+        row.figures = CandidateFigures(latency, score.agreement, score.miou, score.miou_drop, score)
+
+    def _cached(
         self, kind: type[Value], candidate: Candidate, key: object, compute: Callable[[], Value]
     ) -> Value:
-        def announced() -> Value:
-            _log.info("%s %s", "Timing" if kind is Latency else "Measuring", candidate.describe())
-            return compute()
+        """Return a measurement on the selection images."""
+        name = describe_candidate(candidate)
+        message = f"Timing {name}" if kind is Latency else f"Measuring {name}"
+        key = self._selection_key, key, message
+        return self.cache.value(kind, key, compute, message)
 
-        own = self._choice_key, key, candidate.describe(), kind.__name__
-        return self._ledger.value(
-            kind, own, announced, lambda found: not (isinstance(found, Latency) and found.busy)
-        )
+    def _final_score(self, candidate: Candidate, gate: Gate) -> tuple[Report, list[Difference]]:
+        """Bench a candidate on the final images. The stored figures serve for any gate."""
+        file, name = str(candidate.file), describe_candidate(candidate)
 
-    def _prove(self, candidate: Candidate, gate: Gate) -> Proof:
-        def run() -> Proof:
-            _log.info("Scoring %s on the final images", candidate.describe())
-            gallery = Gallery()
+        def run() -> _FinalScore:
             report = bench(
-                str(candidate.file),
-                self._roles.score,
-                weights=self._weights if self._against is None else None,
-                against=self._against,
+                file,
+                self.splits.final,
+                weights=self.weights if self.against is None else None,
+                against=self.against,
                 baseline_size=self.baseline.size,
-                seconds=2 * self._seconds,
-                gallery=gallery,
+                seconds=2 * self.seconds,
+                gallery=(pictures := WorstImages()),
                 **self._options,
                 **candidate.options(),
             )
-            return report, gallery.worst
+            return _FinalScore(report, pictures.worst, report.busy)
 
-        own = candidate.file, self._hashes[str(candidate.file)], candidate.describe()
-        key = self._key, fingerprint(self._roles.score), self.baseline.size, own
-        report, worst = self._ledger.value(
-            tuple[Report, list[Difference]], key, run, lambda proof: not proof[0].busy
-        )
-        return report.judged_by(gate), worst
+        data = fingerprint(self.splits.final)
+        key = self._key, data, self.baseline.size, file, self.cache.hashes[file], name
+        score = self.cache.value(_FinalScore, key, run, f"Scoring {name} on the final images")
+        return score.report.with_gate(gate), score.worst
 
 
 @contextmanager
-def _opened_on_demand(opener: Callable[[], Segmenter]) -> Iterator[Callable[[], Segmenter]]:
-    """Open a model at most once, and not at all if its measurements are reused."""
+def _opened_on_demand(opener: Callable[[], Runner]) -> Iterator[Callable[[], Runner]]:
+    """Yield a function that opens the model on its first call. It is closed with the block."""
     with ExitStack() as stack:
-        yield cache(lambda: stack.enter_context(opener()))
+        yield cache(lambda: stack.enter_context(closing(opener())))
 
 
-def _merit(found: Comparison) -> float:
-    """Return the mIoU, unless the labels hold one class, where finding nothing scores best."""
-    labelled = sum(bool(one.labelled_pixels) for one in found.classes.values())
-    return (found.miou or 0) if labelled > 1 else 0
+def _ranking_score(result: Comparison) -> float:
+    """Return the mIoU, or 0 for labels of one class, on which detecting nothing scores best."""
+    labelled = sum(stats.labelled_pixels > 0 for stats in result.classes.values())
+    return (result.miou or 0) if labelled > 1 else 0
 
 
-def _check_labels(best: Trial, largest: Trial) -> None:
-    try:
-        best.check_labels("PyTorch")
-    except LabelsDoNotFitError:
-        largest.check_labels("PyTorch")  # whose masks show the cause, where the best is by luck
-        raise
-
-
-def _drop(candidate: Candidate, error: PidnetError) -> None:
-    """Take out a candidate that cannot run, or whose output is not even a mask."""
+def _reject(candidate: Candidate, error: PidnetError) -> None:
+    """Mark a candidate that cannot run, or whose output is invalid."""
     candidate.status = "outside" if isinstance(error, CheckError) else "skipped"
     candidate.figures, candidate.note = None, printable(str(error))

@@ -1,131 +1,103 @@
-"""Which images calibrate, which choose the engine, and which give its final score."""
+"""Dividing the data into calibration images, selection images and final images."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, printable, read_bytes, sha256
-from pidnet_deploy.data.layouts import (
-    Dataset,
-    Sample,
-    find_splits,
-    open_calibration,
-    open_dataset,
-    spread,
-)
+from pidnet_deploy.data.dataset import Dataset, Sample, spread
+from pidnet_deploy.data.layouts import find_splits, open_calibration, open_dataset
 
-_MOST = 100  # images to calibrate on, and again to choose on
-_LEAST_TO_DIVIDE = 4
+_MAX_IMAGES = 100  # for calibration, and as many again for selection
+_MIN_TO_DIVIDE = 4
 
 
 @dataclass(frozen=True)
 class DataSplits:
-    """None stands for drawn scenes, on which nothing is calibrated."""
+    """With no data all three are None: drawn scenes are used, and nothing is calibrated."""
 
     calibration: Dataset | None
-    choice: Dataset | None
-    score: Dataset | None
+    selection: Dataset | None
+    final: Dataset | None
 
     def describe(self) -> dict[str, str]:
-        """Say which images had which role."""
-
-        def text(data: Dataset | None, otherwise: str) -> str:
-            if data is None:
-                return otherwise
-            ends = dict.fromkeys(
-                sample.image.name for sample in (data.samples[0], data.samples[-1])
-            )
-            warning = ""
-            if (
-                self.score
-                and data is not self.score
-                and len(_without(data.samples, self.score)) < len(data.samples)
-            ):
-                warning = "; the final score uses them too"
-            elif (
-                data is self.score
-                and data.labelled
-                and not (data.split or "").startswith(("val", "test"))
-            ):
-                warning = "; both sides' mIoU is flattered if the weights were trained on them"
-            return printable(f"{data.summary()} ({' to '.join(ends)}){warning}")
-
-        drawn = "drawn street scenes, as there is no --data"
-        return {
-            "Calibration": text(self.calibration, "none"),
-            "Choice": text(self.choice, drawn),
-            "Final score": text(self.score, "the same drawn scenes"),
-        }
+        """Describe each set of images, with a warning where the final score may be inflated."""
+        if not (self.calibration and self.selection and self.final):
+            drawn = "drawn street scenes, as there is no --data"
+            return {"Calibration": "none", "Choice": drawn, "Final score": "the same drawn scenes"}
+        lines = {}
+        for name, data in (("Calibration", self.calibration), ("Choice", self.selection)):
+            lines[name] = _describe(data)
+            if len(_excluding(data.samples, self.final)) < len(data.samples):
+                lines[name] += "; the final score uses them too"
+        lines["Final score"] = _describe(self.final)
+        if self.final.labelled and not (self.final.split or "").startswith(("val", "test")):
+            lines["Final score"] += "; every mIoU is inflated if the weights were trained on them"
+        return lines
 
 
-def assign_roles(data: PathLike | None, split: str | None, calib: PathLike | None) -> DataSplits:
-    """Keep the final score's images apart: by split where there are two, and otherwise by block."""
+def divide_data(data: PathLike | None, split: str | None, calib: PathLike | None) -> DataSplits:
+    """Hold the final images out: as a split if there are two, and otherwise as the second half."""
     calibration = None if calib is None else open_calibration(calib, "int8")
-    if data is None and split:
+    if data is not None:
+        final = open_dataset(data, split)
+    elif split:
         raise PidnetError("--split needs --data")
-    if data is None and calibration is None:
+    elif calibration:  # real images are a better test than drawn ones
+        final, calibration = calibration.without_labels(), None
+    else:
         return DataSplits(None, None, None)
-    if data is None:  # real images prove more than drawn ones
-        score, calibration = _unlabelled(calibration), None
-    else:
-        score = open_dataset(data, split)
-    if rest := _other_split(score):
-        pool = rest.samples
-    elif len(score.samples) >= _LEAST_TO_DIVIDE:  # blocks, because neighbouring frames are alike
-        half = len(score.samples) // 2
-        rest, pool, score = score, score.samples[:half], _part(score, score.samples[half:])
-    else:
-        return DataSplits(calibration or replace(score), replace(score), score)
+    if not (rest := _training_split(final)):
+        if len(final.samples) < _MIN_TO_DIVIDE:
+            return DataSplits(calibration or final, final, final)
+        half = len(final.samples) // 2  # two blocks, because neighbouring video frames are alike
+        rest, final = final.subset(final.samples[:half]), final.subset(final.samples[half:])
     if calibration:
-        apart = _without(calibration.samples, score) or calibration.samples
-        return DataSplits(
-            _part(calibration, spread(apart, _MOST)), _part(rest, spread(pool, _MOST)), score
-        )
-    some = spread(pool, 2 * _MOST)
-    return DataSplits(_part(rest, some[::2]), _part(rest, some[1::2] or some), score)
+        unseen = _excluding(calibration.samples, final) or calibration.samples
+        selection = rest.subset(spread(rest.samples, _MAX_IMAGES))
+        return DataSplits(calibration.subset(spread(unseen, _MAX_IMAGES)), selection, final)
+    both = spread(rest.samples, 2 * _MAX_IMAGES)
+    return DataSplits(rest.subset(both[::2]), rest.subset(both[1::2] or both), final)
 
 
 def fingerprint(data: Dataset | None) -> str:
-    """Identify images and masks by their paths and contents."""
+    """Hash the paths and the contents of images and their labels."""
     return sha256(repr(data and (data.samples, data.sha256())).encode())
 
 
-def _unlabelled(data: Dataset | None) -> Dataset:
-    assert data is not None
-    return _part(data, [Sample(sample.image, None) for sample in data.samples])
+def _describe(data: Dataset) -> str:
+    ends = dict.fromkeys(data.samples[index].image.name for index in (0, -1))
+    return printable(f"{data.describe(full_path=False)} ({' to '.join(ends)})")
 
 
-def _other_split(score: Dataset) -> Dataset | None:
-    """Return the training images that are not scored, if they are labelled where those are."""
-    for name in find_splits(score.root):
-        if name and name.startswith("train") and name != score.split:
-            other = open_dataset(score.root, name)
-            if other.labelled >= score.labelled and (apart := _without(other.samples, score)):
-                other = _part(other, apart)
-                return other if score.labelled else _unlabelled(other)
+def _training_split(final: Dataset) -> Dataset | None:
+    """Return the training images outside `final`. They have labels exactly if `final` has."""
+    for name in find_splits(final.root):
+        if name and name.startswith("train") and name != final.split:
+            train = open_dataset(final.root, name)
+            if not final.labelled:
+                train = train.without_labels()
+            if train.labelled == final.labelled and (unseen := _excluding(train.samples, final)):
+                return train.subset(unseen)
     return None
 
 
-def _without(samples: Sequence[Sample], others: Dataset) -> list[Sample]:
-    """Leave out the images that are among the others, under any name."""
-    by_size = defaultdict(list)
+def _excluding(samples: Sequence[Sample], others: Dataset) -> list[Sample]:
+    """Leave out the images that are also in `others`, under any name."""
+    digest = cache(lambda image: sha256(read_bytes(image)))
+    by_size = defaultdict(list)  # only files of equal size need to be hashed
     for sample in others.samples:
-        by_size[_bytes(sample.image)].append(sample.image)
+        by_size[_file_size(sample.image)].append(sample.image)
 
-    def among(image: Path) -> bool:
-        alike = by_size.get(size := _bytes(image), ())
+    def is_duplicate(image: Path) -> bool:
+        alike = by_size.get(size := _file_size(image), ())
         return any(image == other or (size and digest(image) == digest(other)) for other in alike)
 
-    digest = cache(lambda image: sha256(read_bytes(image)))
-    return [sample for sample in samples if not among(sample.image)]
+    return [sample for sample in samples if not is_duplicate(sample.image)]
 
 
-def _bytes(file: Path) -> int:
+def _file_size(file: Path) -> int:
     return file.stat().st_size if file.is_file() else 0
-
-
-def _part(data: Dataset, samples: Sequence[Sample]) -> Dataset:
-    return replace(data, samples=tuple(samples))

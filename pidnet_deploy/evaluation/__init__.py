@@ -1,1 +1,1 @@
-"""Proving an engine against PyTorch: accuracy, latency and memory."""
+"""Measuring an engine against a baseline: one comparison, one gate, one timer, and the results."""

@@ -1,40 +1,43 @@
-"""An engine and its baseline, side by side."""
+"""`pidnet-bench`: open an engine and its baseline, compare them, time them and apply the gate."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Card, Precision, Size
+from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Size
 from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path, output_path, printable, replacing
 from pidnet_deploy.core.limits import checked_size
-from pidnet_deploy.core.progress import bar
-from pidnet_deploy.data.layouts import Dataset, open_dataset
-from pidnet_deploy.evaluation.baselines import Baseline, open_other, open_pytorch, predict
-from pidnet_deploy.evaluation.budget import Budget, ClassDrops
-from pidnet_deploy.evaluation.cases import Cases
-from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
-from pidnet_deploy.evaluation.confusion import Confusion
-from pidnet_deploy.evaluation.file_output import check_file_output
-from pidnet_deploy.evaluation.gallery import Gallery
-from pidnet_deploy.evaluation.gate import GATES
-from pidnet_deploy.evaluation.label_check import check_class_order, check_labels
-from pidnet_deploy.evaluation.load import BUSY_NOTE
-from pidnet_deploy.evaluation.multiscale import multiscale_mask
+from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.evaluation import predictors
+from pidnet_deploy.evaluation.budget import NO_LABELS, Budget, ClassDrops
+from pidnet_deploy.evaluation.cases import DRAWN_SCENE, Cases
+from pidnet_deploy.evaluation.comparison import Observer, Predictor, compare
+from pidnet_deploy.evaluation.gate import GATES, Gate
+from pidnet_deploy.evaluation.label_check import check_labels
+from pidnet_deploy.evaluation.output_check import check_onnx_output
+from pidnet_deploy.evaluation.performance import measure_performance, time_stream
+from pidnet_deploy.evaluation.predictors import Baseline, MultiScale, Runner
 from pidnet_deploy.evaluation.results import Measurements, Report
 from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
-from pidnet_deploy.evaluation.speed import time_sides, time_stream
 from pidnet_deploy.evaluation.submission import Submission
+from pidnet_deploy.evaluation.timing import check_seconds
 from pidnet_deploy.runtime.segmenter import Segmenter
 
-NO_LABELS = "mIoU needs labels: pass --data with a labelled set"
+AnyBaseline = Baseline | SavedBaseline
+BUSY_NOTE = (
+    "the machine was busy: other programs used its cores during the timing, so no speed-up is"
+    " given; measure again when it is idle"
+)
+_ALL_VOID = "mIoU needs labels, and every pixel of these masks is void"
 _POOR_MIOU = 20
-_EARLY_CHECK = 8  # images, after which labels in another class order are refused
 
 
 def bench(
@@ -56,7 +59,7 @@ def bench(
     submission: PathLike | None = None,
     seconds: float = 2.0,
     baseline_size: Size | None = None,
-    gallery: Gallery | None = None,
+    gallery: Observer | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Report:
@@ -74,169 +77,170 @@ def bench(
         raise PidnetError("--baseline takes the place of --weights and --save-baseline")
     if against is not None and (weights or baseline or save_baseline):
         raise PidnetError("--against takes the place of --weights, --baseline and --save-baseline")
+    if (flip or list(scales) != [1]) and (baseline or save_baseline):
+        raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
     if split and not data:
         raise PidnetError("--split needs --data")
-    averaged = flip or list(scales) != [1]
-    if averaged and (baseline or save_baseline):
-        raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
     dataset = open_dataset(data, split) if data else None
-    labelled = bool(dataset and dataset.labelled)
-    budget.check_labelled(labelled, NO_LABELS)
+    budget.require_labels(bool(dataset and dataset.labelled))
 
-    with ExitStack() as stack:
-        ours = stack.enter_context(Segmenter(engine, progress=progress, **options))
-        card, precisions = ours.card, [ours.card.precision, ours.precision]
-        size = checked_size(baseline_size) if baseline_size else ours.size
-        cases = Cases(dataset, card, size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE))
-        budget.gate(card.precision, cases.names)  # refuses an unknown class before the work
-        writing = Submission(Path(submission), card, dataset) if submission else None
-        contenders = {"engine": (ours, engine)}
-        theirs: Baseline | SavedBaseline
-        if baseline:
-            theirs = stack.enter_context(closing(SavedBaseline(Path(baseline), card, size)))
-        else:
-            if against is None:
-                theirs = open_pytorch(ours, weights, size, progress)
-            else:
-                theirs = open_other(against, card, size, ours.device, threads=ours.threads)
-            stack.callback(theirs.close)
-            contenders["baseline"] = theirs.segmenter, theirs.model
-            precisions += theirs.segmenter.card.precision, theirs.segmenter.precision
-            if baseline_size and theirs.segmenter.size != size:
-                raise PidnetError(f"{against} has a fixed size; leave --baseline-size out")
-            size = theirs.segmenter.size
+    with Segmenter(engine, progress=progress, **options) as segmenter, ExitStack() as stack:
+        run = _Bench(Runner(segmenter, engine), dataset, budget, against, baseline_size, progress)
+        observers = [gallery] if gallery else []
+        if submission:
+            observers.append(Submission(Path(submission), segmenter.card, dataset))
+        stack.callback(run.open_baseline(weights, baseline).close)
         if save_baseline:
-            target = output_path(
-                save_baseline, "saved baseline", card_path(ours.path), options.get("classes")
-            )
-            file = stack.enter_context(replacing(target))
-            writer = BaselineWriter(stack.enter_context(ZipFile(file, "w")))
-
-        comparator = Comparator(cases.names, ours.size, card.output_stride)
-        who = "PyTorch" if against is None else "the baseline"
-        for case in bar("Comparing", progress, cases, unit="image"):
-            found, expected = predict(ours, case), theirs.predict(case)
-            if averaged and isinstance(theirs, Baseline):
-                found = found._replace(mask=multiscale_mask(ours, case.image, scales, flip))
-                mask = multiscale_mask(theirs.segmenter, case.image, scales, flip)
-                expected = expected._replace(mask=theirs.ids[mask])
-            if writing:
-                writing.add(case, found.mask)
-            if save_baseline:
-                writer.add(case.key, expected)
-            if gallery:
-                gallery.add(case, card, found.mask, expected.mask)
-            comparator.add(
-                found if size == ours.size else Prediction(found.mask), expected, case.labels
-            )
-            if comparator.images == _EARLY_CHECK and not card.weights.random:
-                check_class_order(comparator.best_scores(), cases.names, who)
-
-        comparison = comparator.result()
-        budget.check_labelled(comparison.miou is not None, _why_no_miou(dataset))
-        budget.check_classes_labelled({k: v.labelled_pixels for k, v in comparison.classes.items()})
-        if budget.needs_labels or not card.weights.random:
-            check_labels(comparator.best_scores(), cases.names, who)
-        file_notes = check_file_output(ours, cases.timed[0])
-        sides = time_sides(contenders, cases.timed, seconds, progress)
-        stream_fps, busy = time_stream(ours, cases.timed, seconds / 2, sides["engine"].latency_ms)
-        other = theirs.figures if isinstance(theirs, SavedBaseline) else sides["baseline"]
-        other = _scored(other, comparator.baseline, comparison, "baseline_iou")
+            inputs = card_path(segmenter.path), options.get("classes")
+            path = output_path(save_baseline, "saved baseline", *inputs)
+            archive = stack.enter_context(ZipFile(stack.enter_context(replacing(path)), "w"))
+            observers.append(writer := BaselineWriter(archive))
+        run.compare(scales, flip, observers)
+        run.time(seconds)
+        report = run.report(precision_requested=bool(options.get("precision")))
         if save_baseline:
-            writer.finish(card.weights, size, other)
+            writer.finish(segmenter.card.weights, run.baseline.size, report.baseline)
+    return report
 
-    side = _scored(sides["engine"], comparator.engine, comparison, "iou")
-    if against is not None and not (theirs.same_weights and size == ours.size):
-        gate = budget.gate("int8", cases.names, labels_decide=comparison.miou is not None)
-    else:
-        gate = budget.gate(_coarsest(precisions), cases.names, drawn=dataset is None)
-    busy = busy or side.latency_ms.busy or other.latency_ms.busy
-    comparable = not baseline or (
-        other.image_size == side.image_size and other.machine.hardware() == side.machine.hardware()
-    )
 
-    notes = [BUSY_NOTE] if busy else []
-    notes += file_notes
-    if comparison.miou is None:
-        notes.append(_why_no_miou(dataset))
-    if ours.precision != card.precision and not options.get("precision"):
-        notes.append(
-            f"{ours.backend} has no {card.precision.upper()} arithmetic on {ours.device}, and ran"
-            f" the file as {ours.precision.upper()}"
+@dataclass
+class _Bench:
+    """The steps of one bench, in the order in which they must be called."""
+
+    engine: Runner
+    dataset: Dataset | None
+    budget: Budget
+    against: PathLike | None
+    baseline_size: Size | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._segmenter, self._card = self.engine.segmenter, self.engine.segmenter.card
+        self._size = checked_size(self.baseline_size) if self.baseline_size else self.engine.size
+        usual_size = self._card.plan.usual[1:] if self._card.plan else DEFAULT_SIZE
+        self._examples = Cases(self.dataset, self._card, self._size or usual_size)
+        self.budget.gate("fp32", self._examples.names)  # refuses an unknown class before the work
+        self._baseline_name = "PyTorch" if self.against is None else "the baseline"
+        self._runners = [self.engine]  # and the baseline, unless that is a saved one
+        self._notes: list[str] = []
+
+    def open_baseline(self, weights: PathLike | None, saved: PathLike | None) -> AnyBaseline:
+        """Open the saved baseline, the model of `--against`, or else PyTorch."""
+        engine, card, size, model = self._segmenter, self._card, self._size, self.against
+        if saved:
+            self.baseline: AnyBaseline = SavedBaseline(Path(saved), card, size)
+            return self.baseline
+        if model is None:
+            model = predictors.find_checkpoint(engine, weights, self.progress)
+        self.baseline = predictors.open_baseline(
+            model, card, size, engine.device, pytorch=self.against is None, threads=engine.threads
         )
-    notes += [
-        f"memory was not measured: {s.memory.failure}" for s in sides.values() if s.memory.failure
-    ]
-    notes += _poor_score(who, other, card)
-    if averaged:
-        how = f"scales {', '.join(f'{scale:g}' for scale in scales)}{', mirrored too' * flip}"
-        notes.append(f"accuracy is averaged over {how}; latency is that of one plain call")
-    if baseline:
-        notes.append(f"the baseline was saved on {other.machine.hardware()}")
-        if other.latency_ms.busy:
-            notes.append("the busy timing is the saved baseline's; save it again")
-        if comparison.logit_error is None and size == ours.size:
-            notes.append(
-                "the saved baseline has no logits for these images, so a class that never wins"
-                " on them is not checked; save it again"
+        if self.baseline_size and self.baseline.size != size:
+            self.baseline.close()
+            raise PidnetError(f"{model} has a fixed size; leave --baseline-size out")
+        self._runners.append(self.baseline)
+        return self.baseline
+
+    def compare(self, scales: Sequence[float], flip: bool, observers: Sequence[Observer]) -> None:
+        """Compare both models on every image, and refuse labels that cannot judge them."""
+        ours: Predictor = self.engine
+        theirs: Predictor = self.baseline
+        if flip or list(scales) != [1]:
+            ours, theirs = (MultiScale(runner, scales, flip) for runner in self._runners)
+            factors = ", ".join(f"{scale:g}" for scale in scales)
+            self._notes.append(
+                f"accuracy is averaged over scales {factors}{', mirrored too' if flip else ''};"
+                " latency is that of one plain call"
             )
-    failures = gate.failures(comparison)
-    return Report(
-        **asdict(side),
-        engine=printable(ours.path.name),
-        card=card.without_folders(),
-        against=None if against is None else printable(as_path(against, "--against").name),
-        data=dataset.summary() if dataset else "a drawn street scene",
-        data_sha256=cases.sha256(),
-        images=len(cases),
-        stream_fps=stream_fps,
-        baseline=other,
-        busy=busy,
-        speed_up=other.latency_ms.p50 / side.latency_ms.p50 if comparable and not busy else None,
-        baseline_size=None if size == ours.size else size,
-        agreement=comparison.agreement,
-        miou_drop=comparison.miou_drop,
-        miou_drop_interval=comparison.miou_drop_interval,
-        comparison=comparison,
-        gate=gate,
-        passed=not failures,
-        failures=failures,
-        notes=notes + gate.notes(comparison),
-    )
+        budget, examples, trained = self.budget, self._examples, not self._card.weights.random
+        check_order = self._baseline_name if trained else None
+        self._comparator = compare(examples, ours, theirs, observers, check_order, self.progress)
+        self._comparison = result = self._comparator.result()
+        budget.require_labels(result.miou is not None, _ALL_VOID)
+        budget.require_classes({name: c.labelled_pixels for name, c in result.classes.items()})
+        if budget.needs_labels or trained:
+            check_labels(self._comparator.best_confusion(), examples.names, self._baseline_name)
+        self._notes += check_onnx_output(self._segmenter, examples.timing_images[0])
 
+    def time(self, seconds: float) -> None:
+        """Measure speed and memory. A saved baseline brings its own figures."""
+        images = self._examples.timing_images
+        self._measured = measure_performance(self._runners, images, seconds, self.progress)
+        failures = filter(None, (each.memory.failure for each in self._measured))
+        self._notes += [f"memory was not measured: {failure}" for failure in failures]
+        if isinstance(self.baseline, SavedBaseline):
+            self._measured.append(self.baseline.figures)
+        latency = self._measured[0].latency_ms
+        self._stream_fps, busy = time_stream(self._segmenter, images, seconds / 2, latency)
+        self._busy = busy or any(each.latency_ms.busy for each in self._measured)
 
-def check_seconds(seconds: float) -> None:
-    """Refuse a duration that makes no sense."""
-    if not 0 <= seconds <= 3600:
-        raise PidnetError(f"--seconds must be from 0 to 3600, not {seconds}")
+    def report(self, *, precision_requested: bool) -> Report:
+        """Apply the gate, and return the verdict with every figure."""
+        examples, comparison, gate = self._examples, self._comparison, self._gate()
+        ours = self._measured[0].with_accuracy(self._comparator.engine, examples.names)
+        theirs = self._measured[1].with_accuracy(self._comparator.baseline, examples.names)
+        same_setup = len({(m.image_size, m.machine.hardware()) for m in self._measured}) == 1
+        comparable = not self._busy and (same_setup or isinstance(self.baseline, Baseline))
+        against = None if self.against is None else as_path(self.against, "--against")
+        failures = gate.failures(comparison)
+        return Report(
+            **asdict(ours),
+            engine=printable(self._segmenter.path.name),
+            card=self._card.without_folders(),
+            against=printable(against.name) if against else None,
+            data=self.dataset.describe(full_path=False) if self.dataset else DRAWN_SCENE,
+            data_sha256=examples.sha256(),
+            images=len(examples),
+            stream_fps=self._stream_fps,
+            baseline=theirs,
+            busy=self._busy,
+            speed_up=theirs.latency_ms.p50 / ours.latency_ms.p50 if comparable else None,
+            baseline_size=None if self.baseline.size == self.engine.size else self.baseline.size,
+            agreement=comparison.agreement,
+            miou_drop=comparison.miou_drop,
+            miou_drop_interval=comparison.miou_drop_interval,
+            comparison=comparison,
+            gate=gate,
+            passed=not failures,
+            failures=failures,
+            notes=[*self._caveats(theirs, precision_requested), *gate.notes(comparison)],
+        )
 
+    def _gate(self) -> Gate:
+        """Return the gate of the lowest precision in use, or INT8's against a different model."""
+        names, baseline = self._examples.names, self.baseline
+        same_model = baseline.same_weights and baseline.size == self.engine.size
+        if self.against is not None and not same_model:
+            return self.budget.gate("int8", names, labels_decide=self._comparison.miou is not None)
+        segmenters = [runner.segmenter for runner in self._runners]
+        used = [s.precision for s in segmenters] + [s.card.precision for s in segmenters]
+        lowest = max(used, key=[*GATES].index)
+        return self.budget.gate(lowest, names, drawn=self.dataset is None)
 
-def _why_no_miou(dataset: Dataset | None) -> str:
-    if dataset and dataset.labelled:
-        return "mIoU needs labels, and every pixel of these masks is void"
-    return NO_LABELS
-
-
-def _coarsest(precisions: Sequence[Precision]) -> Precision:
-    return max(precisions, key=[*GATES].index)
-
-
-def _poor_score(who: str, baseline: Measurements, card: Card) -> list[str]:
-    if baseline.miou is None or baseline.miou >= _POOR_MIOU or card.weights.random:
-        return []
-    return [
-        f"{who} itself scores only {baseline.miou:.1f} mIoU; check that the weights and their"
-        " classes suit the data"
-    ]
-
-
-def _scored(
-    side: Measurements, confusion: Confusion, comparison: Comparison, field: str
-) -> Measurements:
-    iou = {name: getattr(one, field) for name, one in comparison.classes.items()}
-    return replace(
-        side,
-        miou=confusion.miou(),
-        pixel_accuracy=confusion.pixel_accuracy(),
-        iou=None if confusion.miou() is None else iou,
-    )
+    def _caveats(self, baseline: Measurements, precision_requested: bool) -> Iterator[str]:
+        """Yield the notes that are stored with the figures."""
+        engine, card = self._segmenter, self._card
+        if self._busy:
+            yield BUSY_NOTE
+        if self._comparison.miou is None:
+            yield _ALL_VOID if self._examples.reader else NO_LABELS
+        if engine.precision != card.precision and not precision_requested:
+            yield (
+                f"{engine.backend} has no {card.precision.upper()} arithmetic on {engine.device},"
+                f" and ran the file as {engine.precision.upper()}"
+            )
+        if baseline.miou is not None and baseline.miou < _POOR_MIOU and not card.weights.random:
+            yield (
+                f"{self._baseline_name} itself scores only {baseline.miou:.1f} mIoU; check that the"
+                " weights and their classes suit the data"
+            )
+        yield from self._notes
+        if isinstance(self.baseline, SavedBaseline):
+            yield f"the baseline was saved on {baseline.machine.hardware()}"
+            if baseline.latency_ms.busy:
+                yield "the machine was busy when the baseline was saved; save it again"
+            if self._comparison.logit_error is None and self.baseline.size == engine.size:
+                yield (
+                    "the saved baseline has no logits for these images, so a class that is never"
+                    " predicted on them is not checked; save it again"
+                )

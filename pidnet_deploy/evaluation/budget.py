@@ -1,4 +1,4 @@
-"""The limits that a user asks for, and the gate that they make with the defaults."""
+"""The accuracy limits that a user sets, and merging them into a precision's default gate."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,9 @@ from pidnet_deploy.evaluation.gate import GATES, Gate
 # Points for every class, or for classes by name, where the key None stands for all the others.
 ClassDrops = float | Mapping[str | None, float]
 
-# A network is unsure of drawn scenes, so rounding moves many more of their pixels. The limit on
-# the logits stays as it is.
+NO_LABELS = "mIoU needs labels: pass --data with a labelled set"
+# A network has low confidence on drawn scenes, so rounding changes this many times more of their
+# pixels. The limit on the logits stays as it is.
 _DRAWN_SCENE_FACTOR = 4
 _LOOSEST_CLASS_LOSS = 0.9
 
@@ -51,13 +52,13 @@ class Budget:
         """Say whether a limit was asked for that only labels can check."""
         return bool(self._label_limits())
 
-    def check_labelled(self, labelled: bool, why_not: str) -> None:
+    def require_labels(self, labelled: bool, why_not: str = NO_LABELS) -> None:
         """Refuse a limit that cannot be checked without labels."""
         if self.needs_labels and not labelled:
             raise PidnetError(f"{self._label_limits()[0][0]} cannot be checked: {why_not}")
 
-    def check_classes_labelled(self, pixels: Mapping[str, int]) -> None:
-        """Refuse a limit for a class that has none of the labelled `pixels`."""
+    def require_classes(self, pixels: Mapping[str, int]) -> None:
+        """Refuse a limit on a class that the labels lack. `pixels` counts each class's labels."""
         for name in self._named_drops([*pixels]):
             if not pixels[name]:
                 raise PidnetError(
@@ -74,21 +75,18 @@ class Budget:
     ) -> Gate:
         """Return a precision's gate, with these limits in the place of its own.
 
-        Args:
-            precision: The coarsest in use.
-            classes: The model's.
-            drawn: The images are drawn scenes.
-            labels_decide: The masks may differ from the baseline's, if they score as well.
+        `drawn` says that the images are drawn scenes. With `labels_decide`, only the scores on the
+        labels count, however much the masks differ.
         """
         gate = GATES[precision]
         if labels_decide:
             gate = replace(gate, min_agreement=0.0, max_class_loss=None)
         elif drawn and precision != "fp32":
-            loose = _for_agreement(round(1 - _DRAWN_SCENE_FACTOR * (1 - gate.min_agreement), 6))
-            gate = replace(loose, max_logit_error=gate.max_logit_error)
+            agreement = round(1 - _DRAWN_SCENE_FACTOR * (1 - gate.min_agreement), 6)
+            gate = replace(_gate_for_agreement(agreement), max_logit_error=gate.max_logit_error)
         if self.min_agreement is not None:
             if self.min_agreement < GATES[precision].min_agreement:
-                gate = _for_agreement(self.min_agreement)
+                gate = _gate_for_agreement(self.min_agreement)
             gate = replace(gate, min_agreement=float(self.min_agreement))
         if self.max_logit_error is not None:
             gate = replace(gate, max_logit_error=float(self.max_logit_error))
@@ -124,12 +122,12 @@ class Budget:
         return [(option, value) for option, value in limits if value is not None]
 
 
-def _within(value: object, most: float) -> bool:
-    return isinstance(value, Real) and 0 <= float(value) <= most
+def _within(value: object, highest: float) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) <= highest
 
 
-def _for_agreement(agreement: float) -> Gate:
-    """Return the limits on classes and logits that go with a share of agreeing pixels."""
+def _gate_for_agreement(agreement: float) -> Gate:
+    """Return the strictest default gate that allows this agreement, or else INT8's, loosened."""
     for gate in GATES.values():
         if gate.min_agreement <= agreement:
             return replace(gate, min_agreement=agreement)

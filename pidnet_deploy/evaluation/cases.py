@@ -1,4 +1,4 @@
-"""The images that a comparison runs on: a data set's, or drawn scenes where there is none."""
+"""The images to evaluate on: a data set's, or drawn street scenes where there is no data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.core.files import read_bytes, sha256
-from pidnet_deploy.data.labels import LabelReader, Labels
-from pidnet_deploy.data.layouts import Dataset, spread
-from pidnet_deploy.imaging.images import Pixels, to_pixels
+from pidnet_deploy.data.dataset import Dataset, spread
+from pidnet_deploy.data.labels import LabelReader, Labels, read_sample
+from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.imaging.scene import street_scene
 
+DRAWN_SCENE = "a drawn street scene"  # what is shown in place of a file's name
 _DRAWN_SCENES = 4
 _TIMED_IMAGES = 4
 _LOGIT_IMAGES = 8  # every class has logits everywhere, so a few images show their error
@@ -20,74 +21,66 @@ _LOGIT_IMAGES = 8  # every class has logits everywhere, so a few images show the
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One image to compare on."""
+    """One decoded image of an `Cases`."""
 
+    index: int
+    card: Card  # whose class ids the labels have
     image: Pixels
-    file: Path | None
+    file: Path | None  # None for a drawn scene
     labels: Labels | None
     with_logits: bool  # whether to compare its logits as well as its masks
 
-    @property
-    def name(self) -> str:
-        """Name the image in an error."""
-        return str(self.file or "the drawn street scene")
-
     @cached_property
     def key(self) -> str:
-        """Identify the image on any machine. Decoders differ, so a file is known by its bytes."""
+        """Identify the image on any machine. Decoders differ, so this hashes the file's bytes."""
         return sha256(read_bytes(self.file) if self.file else self.image.tobytes())
 
 
 class Cases:
-    """Reads one image at a time, with its labels in the model's own ids.
+    """Decodes one image at a time, with its labels in the class ids of the model's `card`.
 
-    Up to `cache_bytes` of decoded images are kept, for a caller that goes through them many times.
+    With no `dataset`, scenes are drawn at `scene_size`. Up to `cache_bytes` of decoded images are
+    kept, for a caller that iterates many times.
     """
 
     def __init__(
         self, dataset: Dataset | None, card: Card, scene_size: Size, cache_bytes: int = 0
     ) -> None:
-        self._kept: dict[int, Case] = {}
-        self.card, self._room = card, cache_bytes
-        self._dataset, self._scene_size = dataset, scene_size
-        self._reader = None
+        self.dataset, self.card, self._scene_size = dataset, card, scene_size
+        self._cache: dict[int, Case] = {}
+        self._free_bytes = cache_bytes
+        self.reader = None
         if dataset and dataset.labelled:
-            self._reader = LabelReader(dataset, dict(zip(card.classes, card.palette, strict=True)))
-        self.names = self._reader.names if self._reader else [*card.classes]
+            self.reader = LabelReader(dataset, dict(zip(card.classes, card.palette, strict=True)))
+        self.names = self.reader.names if self.reader else [*card.classes]
 
     def __len__(self) -> int:
-        return len(self._dataset.samples) if self._dataset else _DRAWN_SCENES
+        return len(self.dataset.samples) if self.dataset else _DRAWN_SCENES
 
     def __iter__(self) -> Iterator[Case]:
-        if self._dataset is None:
-            yield from self._scenes
-            return
-        with_logits = spread(range(len(self)), _LOGIT_IMAGES)
-        for index, sample in enumerate(self._dataset.samples):
-            if index in self._kept:
-                yield self._kept[index]
-                continue
-            reader = self._reader
-            image, labels = reader.read_pair(sample) if reader else (to_pixels(sample.image), None)
-            case = Case(image, sample.image, labels, index in with_logits)
-            self._room -= image.nbytes + (0 if labels is None else labels.nbytes)
-            if self._room >= 0:
-                self._kept[index] = case
-            yield case
+        return (self._cache.get(index) or self._load(index) for index in range(len(self)))
 
     @cached_property
-    def timed(self) -> list[Pixels]:
-        """Return the images to time: the first few, if they have one size."""
-        images = [case.image for case in islice(self, _TIMED_IMAGES)]
+    def timing_images(self) -> list[Pixels]:
+        """Return those of the first few images that have the size of the first."""
+        images = [example.image for example in islice(self, _TIMED_IMAGES)]
         return [image for image in images if image.shape == images[0].shape]
 
     def sha256(self) -> str:
-        """Identify the images and their labels, wherever they are kept."""
-        if self._dataset:
-            return self._dataset.sha256()
-        return sha256("".join(case.key for case in self).encode())
+        """Hash the images and their labels."""
+        if self.dataset:
+            return self.dataset.sha256()
+        return sha256("".join(example.key for example in self).encode())
 
-    @cached_property
-    def _scenes(self) -> list[Case]:
-        images = (street_scene(self._scene_size, seed) for seed in range(_DRAWN_SCENES))
-        return [Case(image, None, None, True) for image in images]
+    def _load(self, index: int) -> Case:
+        if self.dataset is None:
+            scene = street_scene(self._scene_size, index)
+            return self._cache.setdefault(index, Case(index, self.card, scene, None, None, True))
+        sample = self.dataset.samples[index]
+        image, labels = read_sample(sample, self.reader)
+        with_logits = index in spread(range(len(self)), _LOGIT_IMAGES)
+        example = Case(index, self.card, image, sample.image, labels, with_logits)
+        self._free_bytes -= image.nbytes + (0 if labels is None else labels.nbytes)
+        if self._free_bytes >= 0:
+            self._cache[index] = example
+        return example

@@ -20,27 +20,27 @@ from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.runtime.gpu.driver import open_gpu
 from pidnet_deploy.runtime.segmenter import Segmenter
 
-_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(sys.argv[1])"
+_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.child(sys.argv[1])"
 
 
 class Footprint(Struct, frozen=True):
-    """What a new process needs to segment a few images."""
+    """The memory and the time that a new process needs to segment a few images."""
 
     host_mib: float | None  # the peak resident size, interpreter and libraries included
-    gpu_mib: float | None  # the growth in the GPU's used memory, after its context
+    gpu_mib: float | None  # the growth in the GPU's used memory, without the CUDA context
     first_mask_s: float | None  # from the start of the process
     failure: str | None = None  # a small device may have no room for a second process
 
 
 def open_segmenter(**options: Any) -> Callable[[Pixels], object]:
-    """Return the function that the bench measures."""
+    """Return the function that is measured by default."""
     return Segmenter(**options).predict
 
 
 def footprint(
     image: Pixels, options: dict[str, Any], opener: str = f"{__name__}:open_segmenter"
 ) -> Footprint:
-    """Measure the function that `opener` ("module:function") returns for `options`."""
+    """In a new process, call `opener` ("module:function") with `options`, and run its result."""
     job = json.dumps([opener, options, image.shape, time.time()])
     command = [sys.executable, "-c", _CHILD, job, *sys.path]
     child = subprocess.run(command, input=image.tobytes(), capture_output=True, check=False)
@@ -50,8 +50,8 @@ def footprint(
     return msgspec.json.decode(child.stdout.splitlines()[-1], type=Footprint)
 
 
-def serve(job: str) -> None:
-    """Be the measured process."""
+def child(job: str) -> None:
+    """Run in the new process: segment the image on stdin, and print the figures as JSON."""
     opener, options, shape, started = json.loads(job)
     image = np.frombuffer(sys.stdin.buffer.read(), np.uint8).reshape(shape)
     index = parse_device(options.get("device", "cpu"))

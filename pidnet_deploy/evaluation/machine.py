@@ -14,16 +14,7 @@ from pidnet_deploy.core.version import VERSION
 from pidnet_deploy.core.workers import usable_cores
 from pidnet_deploy.runtime.gpu.driver import call, open_gpu
 
-_LIBRARIES = (
-    "tensorrt",
-    "tensorrt_rtx",
-    "onnxruntime",
-    "openvino",
-    "torch",
-    "triton",
-    "numba",
-    "nncf",
-)
+_LIBRARIES = "tensorrt tensorrt_rtx onnxruntime openvino torch triton numba nncf".split()
 
 
 class Machine(Struct, frozen=True):
@@ -37,12 +28,12 @@ class Machine(Struct, frozen=True):
     versions: dict[str, str]
 
     def hardware(self) -> str:
-        """Return one line for people."""
+        """Describe the hardware in one line. Timings are comparable where it is equal."""
         mode = self.power_mode and f"power mode {self.power_mode}"
         return ", ".join(filter(None, [self.gpu, mode, self.cpu, f"{self.cores} cores"]))
 
     def software(self) -> str:
-        """Return one line for people."""
+        """List the versions in one line."""
         return ", ".join(f"{name} {number}" for name, number in self.versions.items())
 
 

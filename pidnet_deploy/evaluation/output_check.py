@@ -1,11 +1,19 @@
-"""Checking that a graph's mask or probabilities follow from its logits."""
+"""Checking a graph's mask or probabilities, which `Segmenter` ignores but other programs read."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from pidnet_deploy.core.errors import CheckError
+from pidnet_deploy.core.files import read_bytes
 from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.runtime.segmenter import Segmenter
+
+_DYNAMIC_SIZE = (360, 480)
 
 
 def follows_from_logits(
@@ -26,3 +34,29 @@ def follows_from_logits(
     np.exp(expected - expected.max(0), out=expected)
     expected /= expected.sum(0)
     return bool(np.abs(expected - output).max() <= tolerance)
+
+
+def check_onnx_output(engine: Segmenter, image: Pixels) -> list[str]:
+    """Run an engine's whole ONNX graph once. Raise if its output is wrong, or else return notes."""
+    card = engine.card
+    if engine.kind != "ONNX file" or card.output == "logits":
+        return []
+    if not any(map(find_spec, ("onnxruntime", "openvino"))):
+        return [f"the file's own {card.output} output was not checked, which needs the cpu extra"]
+    from pidnet_deploy.artifacts.onnx_file import LOGITS
+    from pidnet_deploy.evaluation.session import open_session
+
+    height, width = card.size or _DYNAMIC_SIZE
+    pixels = np.asarray(Image.fromarray(image).resize((width, height)))
+    outputs = open_session(read_bytes(engine.path))(np.stack([pixels] * (card.batch or 1)))
+    if outputs[LOGITS].shape[1] == 1:
+        return [
+            f"the file's own {card.output} output has no background, and is right only through"
+            " Segmenter; export it again for other programs"
+        ]
+    if not follows_from_logits(outputs[card.output][0], outputs[LOGITS][0], card.align_corners):
+        raise CheckError(
+            f"the {card.output} output of {engine.path} does not follow from its logits;"
+            " export it again"
+        )
+    return []

@@ -1,20 +1,26 @@
-"""What the bench finds. These structures are its JSON."""
+"""The results of `pidnet-bench` and `pidnet-deploy`. These structs are their JSON files."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pidnet_deploy.artifacts.card import Card, Precision, Size, format_size
+from pidnet_deploy.artifacts.card import Card, Precision, Size
 from pidnet_deploy.evaluation.comparison import Comparison
+from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.machine import Machine
 from pidnet_deploy.evaluation.timing import Latency
 
 SCHEMA_VERSION = 1  # rises when a field is removed or changes its meaning
+Status = Literal["chosen", "inside", "outside", "not measured", "skipped", "baseline"]
 
 
 class Measurements(Struct, kw_only=True):
-    """The figures of one contender: the engine, or its baseline."""
+    """The speed, memory and accuracy of one model: the engine, or its baseline."""
 
     backend: str
     device: str
@@ -30,9 +36,17 @@ class Measurements(Struct, kw_only=True):
     pixel_accuracy: float | None = None
     iou: dict[str, float | None] | None = None
 
+    def with_accuracy(self, confusion: Confusion, names: Sequence[str]) -> "Measurements":
+        """Return a copy with the scores of a confusion matrix, which is empty without labels."""
+        values = (None if math.isnan(value) else value for value in confusion.iou().tolist())
+        iou = dict(zip(names, values, strict=True)) if confusion.counts.any() else None
+        return replace(
+            self, miou=confusion.miou(), pixel_accuracy=confusion.pixel_accuracy(), iou=iou
+        )
+
 
 class Report(Measurements, kw_only=True):
-    """The engine's figures, beside the baseline's. Files are named without their folders."""
+    """The bench's result. The inherited fields are the engine's. File names have no folders."""
 
     schema_version: int = SCHEMA_VERSION
     engine: str
@@ -55,22 +69,54 @@ class Report(Measurements, kw_only=True):
     failures: list[str]
     notes: list[str]
 
-    @property
-    def baseline_name(self) -> str:
-        """Name the baseline in a word."""
-        return self.against or "PyTorch"
-
-    def peer(self) -> str:
-        """Name what the engine is timed against."""
-        other = self.baseline
-        size = f" at {format_size(self.baseline_size)}" if self.baseline_size else ""
-        if self.against:
-            how = f"{other.precision.upper()} on {other.device} ({other.backend})"
-            return f"{self.against}, {how}{size}"
-        return f"PyTorch FP32 on {other.device}{size}"
-
-    def judged_by(self, gate: Gate) -> "Report":
+    def with_gate(self, gate: Gate) -> "Report":
         """Return the same figures with another gate's verdict."""
         outdated, failures = self.gate.notes(self.comparison), gate.failures(self.comparison)
         notes = [note for note in self.notes if note not in outdated] + gate.notes(self.comparison)
         return replace(self, gate=gate, passed=not failures, failures=failures, notes=notes)
+
+
+class CandidateFigures(Struct, frozen=True):
+    """A candidate's latency and accuracy on the selection images."""
+
+    latency_ms: Latency
+    agreement: float
+    miou: float | None
+    miou_drop: float | None
+    comparison: Comparison
+
+
+class Candidate(Struct):
+    """One way to run the weights: a file, a backend, a device, a precision and a size."""
+
+    backend: str
+    device: str
+    precision: Precision
+    size: Size
+    mask: Literal["kernel", "graph"] = "kernel"  # what turns the logits into the mask
+    file: str | None = None
+    status: Status = "skipped"  # "inside" and "outside" are of the budget
+    figures: CandidateFigures | None = None
+    note: str = ""  # why it is outside or skipped, or the command that measures it
+
+    def options(self) -> dict[str, Any]:
+        """Return the arguments with which `Segmenter` runs it."""
+        return {"backend": self.backend, "device": self.device, "precision": self.precision}
+
+
+class DeployResult(Struct, kw_only=True):
+    """Every candidate, fastest first, and the final score of the one that was chosen."""
+
+    schema_version: int = SCHEMA_VERSION
+    passed: bool
+    chosen: Candidate | None
+    code: str | None  # Python that loads the chosen engine
+    budget: Gate
+    data: dict[str, str]  # which images were used for calibration, selection and the final score
+    data_sha256: str  # of the final score's images
+    card: Card  # of the weights
+    baseline: Candidate
+    candidates: list[Candidate]
+    final: Report  # the bench of the chosen engine; if none fits, of the most accurate
+    notes: list[str]
+    reused: int  # the number of files and measurements that were taken from earlier runs

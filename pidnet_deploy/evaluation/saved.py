@@ -20,13 +20,14 @@ from PIL import Image
 from pidnet_deploy.artifacts.card import Card, Size, Weights, format_size
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.limits import MAX_PIXELS
-from pidnet_deploy.evaluation.cases import Case
+from pidnet_deploy.evaluation.cases import DRAWN_SCENE, Case
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.results import Measurements
 from pidnet_deploy.imaging.images import Mask
 
 FORMAT_VERSION = 1
 _MANIFEST = "baseline.json"
+_DAMAGED = (BadZipFile, KeyError, ValueError, TypeError, RuntimeError, EOFError, zlib.error)
 
 
 class Manifest(Struct):
@@ -44,15 +45,15 @@ class BaselineWriter:
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
 
-    def add(self, key: str, prediction: Prediction) -> None:
-        """Store the prediction for the image with this hash."""
-        stored = self._archive.NameToInfo
+    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+        """Store the baseline's prediction."""
+        key, stored = example.key, self._archive.NameToInfo
         if f"{key}.png" not in stored:
             with self._archive.open(f"{key}.png", "w") as file:
-                Image.fromarray(prediction.mask).save(file, "PNG", compress_level=1)
-        if prediction.logits is not None and f"{key}.logits" not in stored:
+                Image.fromarray(baseline.mask).save(file, "PNG", compress_level=1)
+        if baseline.logits is not None and f"{key}.logits" not in stored:
             with self._archive.open(f"{key}.logits", "w") as file:
-                file.write(prediction.logits.astype("<f4").tobytes())
+                file.write(baseline.logits.astype("<f4").tobytes())
 
     def finish(self, weights: Weights, size: Size | None, figures: Measurements) -> None:
         """Store what the masks were made from."""
@@ -61,16 +62,16 @@ class BaselineWriter:
 
 
 class SavedBaseline:
-    """A baseline file that was made from the engine's own weights, at its size."""
+    """A `Predictor` that reads a file, which must be of the engine's own weights and of `size`."""
 
     same_weights = True
 
     def __init__(self, path: Path, card: Card, size: Size | None) -> None:
-        self._path, self._classes, self._size = path, len(card.classes), size
+        self._path, self._classes, self.size = path, len(card.classes), size
         self._logits_size = card.logits_size
         with self._reading():
             self._archive = ZipFile(path)
-            text = self._member(_MANIFEST)
+            text = self._read_member(_MANIFEST)
             if (version := msgspec.json.decode(text)["format_version"]) != FORMAT_VERSION:
                 raise PidnetError(f"{path} has format version {version}; upgrade pidnet-deploy")
             manifest = msgspec.json.decode(text, type=Manifest)
@@ -83,7 +84,7 @@ class SavedBaseline:
             )
         if manifest.size != size:
             theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
-            advice = f"; pass --size {theirs}" * (size is None)
+            advice = f"; pass --size {theirs}" if size is None else ""
             raise PidnetError(f"{path} was made for an engine of {theirs}, not of {ours}{advice}")
         if self._classes == 2 and self._only_background():
             raise PidnetError(
@@ -91,15 +92,15 @@ class SavedBaseline:
                 " head with one output; save it again"
             )
 
-    def predict(self, case: Case) -> Prediction:
+    def predict(self, example: Case) -> Prediction:
         """Return PyTorch's mask for an image, and its logits if they were saved."""
-        size, member = case.image.shape[:2], f"{case.key}.logits"
-        mask = self.mask(case.key, case.name, size)
-        if not case.with_logits or member not in self._archive.NameToInfo:
+        size, member = example.image.shape[:2], f"{example.key}.logits"
+        mask = self.mask(example.key, str(example.file or DRAWN_SCENE), size)
+        if not example.with_logits or member not in self._archive.NameToInfo:
             return Prediction(mask)
-        shape = self._classes, *self._logits_size(self._size or size)
+        shape = self._classes, *self._logits_size(self.size or size)
         with self._reading():
-            data = self._member(member, 4 * math.prod(shape) + 1)
+            data = self._read_member(member, 4 * math.prod(shape) + 1)
             return Prediction(mask, np.frombuffer(data, "<f4").reshape(shape))
 
     def mask(self, key: str, name: str, size: Size) -> Mask:
@@ -108,7 +109,7 @@ class SavedBaseline:
             raise PidnetError(
                 f"{self._path} holds no mask for {name}; use the --data that it was saved with"
             )
-        with self._reading(), Image.open(io.BytesIO(self._member(f"{key}.png"))) as image:
+        with self._reading(), Image.open(io.BytesIO(self._read_member(f"{key}.png"))) as image:
             if (image.mode, image.height, image.width) != ("L", *size):
                 raise ValueError(f"the mask of {name} has another size")
             mask = np.asarray(image)
@@ -125,12 +126,12 @@ class SavedBaseline:
         if any(name.endswith(".logits") for name in names):
             return False
         with self._reading():
-            masks = (io.BytesIO(self._member(name)) for name in names if name.endswith(".png"))
+            masks = (io.BytesIO(self._read_member(name)) for name in names if name.endswith(".png"))
             return not any(Image.open(mask).getbbox() for mask in masks)
 
-    def _member(self, name: str, most: int = 2 * MAX_PIXELS) -> bytes:
+    def _read_member(self, name: str, limit: int = 2 * MAX_PIXELS) -> bytes:
         with self._archive.open(name) as file:
-            return file.read(most)
+            return file.read(limit)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -138,15 +139,7 @@ class SavedBaseline:
             yield
         except OSError as error:
             raise PidnetError(f"cannot read {self._path}: {error.strerror or error}") from error
-        except (
-            BadZipFile,
-            KeyError,
-            ValueError,
-            TypeError,
-            RuntimeError,
-            EOFError,
-            zlib.error,
-        ) as error:
+        except _DAMAGED as error:
             raise PidnetError(
                 f"{self._path} is not a saved baseline, or is damaged ({summary(error)})"
             ) from error

@@ -1,4 +1,4 @@
-"""A whole graph on a stock runtime, for checks."""
+"""Running an unmodified ONNX graph on ONNX Runtime or OpenVINO, for checks."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -14,8 +14,8 @@ from pidnet_deploy.core.errors import require
 def open_session(graph: bytes) -> Callable[[NDArray[np.uint8]], dict[str, NDArray[Any]]]:
     """Return a function from a batch of images to every output by name.
 
-    The `export` extra cannot ask for ONNX Runtime, whose CPU and GPU builds overwrite each other.
-    It brings OpenVINO, which serves where neither is installed.
+    The `export` extra cannot require ONNX Runtime, whose CPU and GPU builds overwrite each other.
+    It requires OpenVINO, which is used where neither is installed.
     """
     if find_spec("onnxruntime"):
         runtime = require("onnxruntime", "cpu")

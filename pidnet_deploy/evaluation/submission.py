@@ -1,4 +1,4 @@
-"""Masks in the form that Cityscapes' test server takes."""
+"""Writing masks for submission to Cityscapes' test server."""
 
 from pathlib import Path
 
@@ -9,10 +9,10 @@ from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.classes import CITYSCAPES, canonical
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import replacing
+from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
-from pidnet_deploy.data.layouts import Dataset
 from pidnet_deploy.evaluation.cases import Case
-from pidnet_deploy.imaging.images import Mask
+from pidnet_deploy.evaluation.comparison import Prediction
 
 
 class Submission:
@@ -31,8 +31,8 @@ class Submission:
         self._folder = folder
         self._ids = np.array([ids[canonical(name)] for name in card.classes], np.uint8)
 
-    def add(self, case: Case, mask: Mask) -> None:
-        """Write one image's mask."""
-        assert case.file is not None
-        with replacing(self._folder / f"{case.file.stem}.png") as file:
-            Image.fromarray(self._ids[mask]).save(file, "PNG")
+    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+        """Write the engine's mask."""
+        assert example.file is not None
+        with replacing(self._folder / f"{example.file.stem}.png") as file:
+            Image.fromarray(self._ids[engine.mask]).save(file, "PNG")

@@ -1,155 +1,157 @@
-"""One run of `pidnet-predict`: decoding, the network and encoding, side by side."""
+"""One run of `pidnet-predict`: decoding, the network and encoding, overlapped on threads."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.core.workers import usable_cores
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.outputs import Outputs, Target
-from pidnet_deploy.prediction.overlap import BoundedExecutor, Feed, ahead
 from pidnet_deploy.prediction.sources import Source
-from pidnet_deploy.prediction.video import Frame, Unreadable, VideoReader, VideoWriter
+from pidnet_deploy.prediction.threads import BackgroundReader, BoundedExecutor, prefetch
+from pidnet_deploy.prediction.video import Frame, SourceError, VideoReader, VideoWriter
+from pidnet_deploy.report.summaries import prediction_summary
 from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.runtime.segmenter import Segmenter
 
-_MOST_THREADS = 8  # for reading, and again for writing
+Item = TypeVar("Item")
+_MAX_THREADS = 8  # for reading, and again for writing
 
 
+@dataclass
 class Job:
-    """An input that is at fault goes to `fail`, and the others are finished."""
+    """Segments a list of inputs. A bad one is reported to `on_error`, and the others go on."""
 
-    def __init__(
-        self,
-        segmenter: Segmenter,
-        outputs: Outputs,
-        fail: Callable[[PidnetError], None],
-        *,
-        masks: bool = True,
-        overlay: bool = False,
-        progress: bool = False,
-    ) -> None:
-        self._segmenter, self._outputs, self._fail = segmenter, outputs, fail
-        self._masks, self._overlay, self._progress = masks, overlay, progress
-        self._threads = min(max(usable_cores() // 2, 1), _MOST_THREADS)
-        self.images = self.frames = self.dropped = 0
+    segmenter: Segmenter
+    outputs: Outputs
+    on_error: Callable[[PidnetError], None]
+    masks: bool
+    overlay: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._threads = min(max(usable_cores() // 2, 1), _MAX_THREADS)
+        self._counts = {"image": 0, "frame": 0}
+        self._live, self._dropped = False, 0  # whether any source is live, and its skipped frames
         self.written: list[Path] = []  # the first few files
-        self.seconds = 0.0  # from the first mask to the last file
-        self._first: float | None = None
+        self._seconds = 0.0  # from the first mask to the last file
+        self._started: float | None = None
 
     def run(self, sources: Sequence[Source]) -> None:
         """Write every input's files. The counts hold even if this is interrupted."""
-        targets = self._outputs.targets(sources)
+        targets, self._live = self.outputs.targets(sources), any(s.live for s in sources)
         try:
-            self._images([target for target in targets if target.source.kind == "image"])
+            self._run_images([target for target in targets if target.source.kind == "image"])
             for target in targets:
                 if target.source.kind != "image":
                     try:
-                        self._video(target)
-                    except Unreadable as error:
-                        self._fail(error)
+                        self._run_video(target)
+                    except SourceError as error:
+                        self.on_error(error)
         finally:
-            self.seconds = time.perf_counter() - self._first if self._first else 0
+            self._seconds = time.perf_counter() - self._started if self._started else 0
 
-    def _images(self, targets: list[Target]) -> None:
-        under_way: deque[Target] = deque()
-        reads = ahead(Target.read_image, targets, self._threads)
-        meter = bar(
-            "Segmenting", self._progress and bool(targets), total=len(targets), unit="image"
-        )
+    def finish(self) -> str:
+        """Make sure that the legend is written, and return the lines that summarise the run."""
+        if not self.written:
+            return ""
+        self.outputs.write_legend()
+        figures = self._counts, self._seconds, self._dropped if self._live else None
+        return prediction_summary(self.segmenter, *figures, self.written, self.outputs.legend)
 
-        def readable() -> Iterator[Pixels]:
+    def _run_images(self, targets: list[Target]) -> None:
+        reads = prefetch(Target.read_image, targets, self._threads)
+        meter = bar("Segmenting", self.progress and bool(targets), total=len(targets), unit="image")
+
+        def images() -> Iterator[tuple[Target, Pixels]]:
             for target, read in reads:
                 meter.update()
                 try:
-                    image = read.result()
+                    yield target, read.result()
                 except PidnetError as error:
                     meter.clear()
-                    self._fail(error)
-                    continue
-                under_way.append(target)
-                yield image
-
-        def results() -> Iterator[Result]:
-            images = readable()
-            while True:
-                try:
-                    yield from self._segmenter.stream(images)
-                    return
-                except CheckError:
-                    raise
-                except PidnetError as error:  # such as a size outside a plan's range
-                    while under_way:
-                        self._fail(PidnetError(f"{under_way.popleft().source}: {error}"))
+                    self.on_error(error)
 
         with meter, closing(reads), closing(BoundedExecutor(self._threads)) as writers:
-            for result in results():
-                self._begin(target := under_way.popleft())
-                if self._masks:
-                    writers.add(self._write_mask, target, result)
-                if self._overlay:
-                    writers.add(target.write_overlay, result)
-                self.images += 1
+            for target, result in self._segment(images()):
+                if isinstance(result, PidnetError):
+                    self.on_error(PidnetError(f"{target.source}: {result}"))
+                    continue
+                self._record_start(target)
+                if self.masks:
+                    writers.submit(self._write_mask, target, result)
+                if self.overlay:
+                    writers.submit(target.write_overlay, result)
+                self._counts["image"] += 1
 
-    def _video(self, target: Target) -> None:
+    def _run_video(self, target: Target) -> None:
         source = target.source
         reader = VideoReader(source, self._threads)
         with ExitStack() as stack:
-            video = stack.enter_context(
-                closing(VideoWriter(target.overlay, reader.rate, self._threads, target.comment))
-            )
-            encoder, writers = (
-                stack.enter_context(closing(BoundedExecutor(n))) for n in (1, self._threads)
-            )
-            feed = stack.enter_context(closing(Feed(reader.frames(), source.live)))
+            video = VideoWriter(target.overlay, reader.rate, self._threads, target.comment)
+            stack.callback(video.close)
+            encoder = stack.enter_context(closing(BoundedExecutor(1)))
+            writers = stack.enter_context(closing(BoundedExecutor(self._threads)))
+            frames = stack.enter_context(closing(BackgroundReader(reader.frames(), source.live)))
             name = source.relative.name[:32]
-            meter = stack.enter_context(bar(name, self._progress, total=reader.count, unit="frame"))
-            before = self.dropped
+            meter = stack.enter_context(bar(name, self.progress, total=reader.count, unit="frame"))
+            dropped_before = self._dropped
 
             def encode(frame: Frame, result: Result) -> None:
                 video.add(frame, result.overlay())
 
-            for done, (frame, result) in enumerate(self._segmented(feed, source)):
-                if not done:
-                    self._begin(target)
-                if self._masks:
-                    writers.add(self._write_mask, target, result, frame.number)
-                if self._overlay:
-                    encoder.add(encode, frame, result)
-                self.frames, self.dropped = self.frames + 1, before + feed.dropped
+            results = self._segment(((frame, frame.pixels) for frame in frames), source.live)
+            for index, (frame, result) in enumerate(results):
+                if isinstance(result, PidnetError):
+                    raise SourceError(f"{source}: {result}") from result
+                if index == 0:
+                    self._record_start(target)
+                if self.masks:
+                    writers.submit(self._write_mask, target, result, frame.number)
+                if self.overlay:
+                    encoder.submit(encode, frame, result)
+                self._counts["frame"] += 1
+                self._dropped = dropped_before + frames.dropped
                 if source.live:
-                    meter.set_postfix_str(f"{feed.dropped} dropped", refresh=False)
+                    meter.set_postfix_str(f"{frames.dropped} dropped", refresh=False)
                 meter.update()
 
-    def _segmented(self, feed: Feed[Frame], source: Source) -> Iterator[tuple[Frame, Result]]:
-        under_way: deque[Frame] = deque()
+    def _segment(
+        self, inputs: Iterable[tuple[Item, Pixels]], live: bool = False
+    ) -> Iterator[tuple[Item, Result | PidnetError]]:
+        """Yield each item with its result, or with the reason why its image was refused."""
+        pending: deque[Item] = deque()
 
         def pixels() -> Iterator[Pixels]:
-            for frame in feed:
-                under_way.append(frame)
-                yield frame.pixels
+            for item, image in inputs:
+                pending.append(item)
+                yield image
 
-        segmenter = self._segmenter  # `stream` reads ahead, which a live source would see as delay
-        try:
-            for result in (
-                map(segmenter.predict, pixels()) if source.live else segmenter.stream(pixels())
-            ):
-                yield under_way.popleft(), result
-        except (CheckError, Unreadable):
-            raise
-        except PidnetError as error:
-            raise Unreadable(f"{source}: {error}") from error
+        images, segmenter = pixels(), self.segmenter
+        while True:
+            try:  # `stream` reads ahead, which would delay a live source
+                for result in map(segmenter.predict, images) if live else segmenter.stream(images):
+                    yield pending.popleft(), result
+                return
+            except (CheckError, SourceError):
+                raise
+            except PidnetError as error:  # such as a size outside a plan's range
+                while pending:
+                    yield pending.popleft(), error
 
     def _write_mask(self, target: Target, result: Result, frame: int | None = None) -> None:
         target.write_mask(result, frame)
-        self._outputs.write_legend()  # at once, so that a killed run leaves it too
+        self.outputs.write_legend()  # at once, so that a killed run leaves it too
 
-    def _begin(self, target: Target) -> None:
-        """Note an input whose first mask is ready."""
-        self._first = self._first or time.perf_counter()
-        if len(self.written) < 8:
-            self.written += [target.mask] * self._masks + [target.overlay] * self._overlay
+    def _record_start(self, target: Target) -> None:
+        """Start the clock at the first mask, and list an input's files for the summary."""
+        self._started = self._started or time.perf_counter()
+        for path, wanted in ((target.mask, self.masks), (target.overlay, self.overlay)):
+            if wanted and len(self.written) < 8:
+                self.written.append(path)

@@ -1,7 +1,6 @@
 """The output folder: what each input's files are called, and writing them."""
 
 import hashlib
-import html
 import os
 import re
 import secrets
@@ -9,101 +8,75 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin
 
-from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.core.files import sha256, write_bytes
 from pidnet_deploy.imaging.images import Pixels, encoded, palette_image, to_pixels
 from pidnet_deploy.prediction.sources import Source
+from pidnet_deploy.report import charts
 from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.runtime.segmenter import Segmenter
 
-# Every file that we write is marked inside, with a hash of its input's path and contents and of the
-# model. The name of its legend follows.
-_MARK = "pidnet-predict"
-_MARKED = re.compile(rf"{_MARK} [0-9a-f]{{16}}".encode())
-_MARK_WITHIN = 1024  # bytes of either end
+# Each output holds a tag: a hash of its input's path, its input's contents and the model. A later
+# run overwrites only files whose tag equals its own.
+_TAG_PREFIX = "pidnet-predict"
+_TAG = re.compile(rf"{_TAG_PREFIX} [0-9a-f]{{16}}".encode())
+_TAG_WITHIN = 1024  # bytes of either end of the file
 _OVERLAYS = ".overlay.jpg", ".overlay.mp4"
-_BLOCK_BYTES, _MOST_BLOCKS = 2**20, 256
-_LONGEST_STEM = 200  # bytes, which leaves room for the endings
+_BLOCK_BYTES, _MAX_BLOCKS = 2**20, 256
+_MAX_STEM_BYTES = 200  # which leaves room for the endings
 
 
-class Origin:
-    """One input and the model that segments it."""
+@dataclass
+class Target:
+    """One input, and the files that its results go to."""
 
-    def __init__(self, source: Source, model: str, legend: str) -> None:
-        self.source, self.legend, self._model = source, legend, model
-
-    @cached_property
-    def mark(self) -> str:
-        """Return the text that its files are marked with. The first call reads the input."""
-        if self.source.live:  # it never gives the same frames again
-            return _mark(secrets.token_hex())
-        return _mark(f"{os.path.abspath(self.source.place)} {self._model} {self._contents()}")
-
-    def _contents(self) -> str:
-        """Hash the input, or of a long video evenly spaced parts."""
-        digest = hashlib.sha256()
-        if not os.path.isfile(self.source.place):  # a pipe can be read only once
-            return secrets.token_hex()
-        with suppress(OSError), open(self.source.place, "rb") as file:  # decoding will say why
-            size = file.seek(0, os.SEEK_END)
-            digest.update(str(size).encode())
-            for start in range(0, size, max(_BLOCK_BYTES, size // _MOST_BLOCKS)):
-                file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
-        return digest.hexdigest()
-
-
-class Target(NamedTuple):
-    """Where one input's results go."""
-
-    origin: Origin
-    mask: Path  # for a video, a folder of them
-    overlay: Path
-
-    @classmethod
-    def at(cls, origin: Origin, stem: Path) -> "Target":
-        """Name an input's files."""
-        image = origin.source.kind == "image"
-        mask, overlay = (".png", _OVERLAYS[0]) if image else (".masks", _OVERLAYS[1])
-        return cls(origin, Path(f"{stem}{mask}"), Path(f"{stem}{overlay}"))
+    source: Source
+    model_hash: str
+    legend_name: str
+    stem: Path  # the outputs' path, without their endings
 
     @property
-    def source(self) -> Source:
-        """Return the input."""
-        return self.origin.source
+    def mask(self) -> Path:
+        """Return an image's mask, or a video's folder of masks."""
+        return Path(f"{self.stem}{'.png' if self.source.kind == 'image' else '.masks'}")
+
+    @property
+    def overlay(self) -> Path:
+        """Return the overlay image or video."""
+        return Path(f"{self.stem}{_OVERLAYS[0] if self.source.kind == 'image' else _OVERLAYS[1]}")
+
+    @cached_property
+    def tag(self) -> str:
+        """Return the outputs' tag. The first call reads the input."""
+        location = self.source.location
+        if self.source.live or not os.path.isfile(location):  # it can be read only once
+            return _make_tag(secrets.token_hex())
+        return _make_tag(f"{os.path.abspath(location)} {self.model_hash} {_sample_hash(location)}")
 
     @property
     def comment(self) -> str:
         """Return the text that goes inside each file."""
-        return f"{self.origin.mark}, {self.origin.legend}"
+        return f"{self.tag}, {self.legend_name}"
 
     def read_image(self) -> Pixels:
-        """Decode an image, and take its mark now, before a camera can replace the file."""
-        _ = self.origin.mark
-        return to_pixels(self.source.place)
+        """Decode an image. Its tag is computed now, before a camera can replace the file."""
+        _ = self.tag
+        return to_pixels(self.source.location)
 
-    def is_free(self) -> bool:
-        """Say whether all that writing would replace came from this same input and model."""
-        masks = (
-            self.mask.glob("*.png")
-            if self.source.kind != "image" and self.mask.is_dir()
-            else [self.mask]
-        )
-        return all(
-            _mark_in(file) == self.origin.mark
-            for file in (*masks, self.overlay)
-            if os.path.lexists(file)
-        )
+    def may_overwrite(self) -> bool:
+        """Say whether every existing file at these paths came from the same input and model."""
+        is_folder = self.source.kind != "image" and self.mask.is_dir()
+        files = *(self.mask.glob("*.png") if is_folder else [self.mask]), self.overlay
+        return all(_read_tag(file) == self.tag for file in files if os.path.lexists(file))
 
     def write_mask(self, result: Result, frame: int | None = None) -> None:
-        """Write class ids as a PNG that shows them in colour."""
+        """Write the class ids as a palette PNG."""
         image, info = palette_image(result.mask, result.card.palette), PngImagePlugin.PngInfo()
         info.add_text("Software", self.comment)
         data = encoded(
@@ -112,101 +85,99 @@ class Target(NamedTuple):
         write_bytes(self.mask if frame is None else self.mask / f"{frame:06}.png", data, sync=False)
 
     def write_overlay(self, result: Result) -> None:
-        """Write the picture that is for people."""
+        """Write the image with the mask's colours blended over it."""
         data = encoded(Image.fromarray(result.overlay()), "JPEG", quality=90, comment=self.comment)
         write_bytes(self.overlay, data, sync=False)
 
 
 def is_output(file: Path) -> bool:
-    """Say whether a file is a mask or an overlay of ours."""
-    return file.name.endswith((".png", *_OVERLAYS)) and _mark_in(file) is not None
+    """Say whether a file is a mask or an overlay that `pidnet-predict` wrote."""
+    return file.name.endswith((".png", *_OVERLAYS)) and _read_tag(file) is not None
 
 
 class Outputs:
-    """Replaces only the earlier results of the same input and model."""
+    """Names the files in an output folder, so that only a rerun's earlier results are replaced."""
 
     def __init__(self, folder: Path, segmenter: Segmenter) -> None:
         self.folder, card = folder, segmenter.card
         used = segmenter.sha256, segmenter.precision, segmenter.size, card.classes, card.palette
-        self._model = sha256(repr(used).encode())
-        self._legend_page, self._legend_written = _legend(card), False
-        paths = (folder / f"legend{f'-{n}' * (n > 1)}.svg" for n in count(1))
-        self.legend = next(path for path in paths if _is_free_for(path, self._legend_page))
+        self._model_hash = sha256(repr(used).encode())
+        self._legend_svg, self._legend_written = charts.legend(card, _make_tag("")), False
+        names = chain(["legend.svg"], (f"legend-{n}.svg" for n in count(2)))
+        paths = (folder / name for name in names)
+        self.legend = next(path for path in paths if _is_absent_or_equal(path, self._legend_svg))
 
     def targets(self, sources: Sequence[Source]) -> list[Target]:
-        """Name each input's files, in the shortest form that is its own."""
-        files = [os.path.abspath(source.place) for source in sources if not source.live]
+        """Give each input the shortest name that collides with no input and no other output.
+
+        The choices are its relative path, its path from the inputs' common folder, that path with
+        its suffix, and then that with a number.
+        """
+        files = [os.path.abspath(source.location) for source in sources if not source.live]
         inputs = {*map(os.path.realpath, files)}
         inputs |= {*map(os.path.dirname, inputs)}
         top = os.path.commonpath([*map(os.path.dirname, files)] or ["/"])
-        forms = []
+        choices = []
         for source in sources:
-            whole = source.relative if source.live else Path(os.path.relpath(source.place, top))
+            whole = source.relative if source.live else Path(os.path.relpath(source.location, top))
             stems = source.relative.with_suffix(""), whole.with_suffix(""), whole
-            forms.append([*map(_shortened, stems)])
-        users = Counter((n, _key(form)) for row in forms for n, form in enumerate(row))
+            choices.append([*map(_shortened, stems)])
+        uses = Counter((n, _key(stem)) for row in choices for n, stem in enumerate(row))
         taken: set[str] = set()
         targets = []
-        for source, row in zip(sources, forms, strict=True):
-            own = (form for n, form in enumerate(row) if users[n, _key(form)] == 1)
-            origin = Origin(source, self._model, self.legend.name)
-            for stem in chain(own, (Path(f"{row[-1]}-{n}") for n in count(2))):
-                target = Target.at(origin, self.folder / stem)
-                places = map(os.path.realpath, (target.mask, target.overlay))
-                if _key(stem) not in taken and inputs.isdisjoint(places) and target.is_free():
+        for source, row in zip(sources, choices, strict=True):
+            unique = (stem for n, stem in enumerate(row) if uses[n, _key(stem)] == 1)
+            target = Target(source, self._model_hash, self.legend.name, self.folder)
+            for stem in chain(unique, (Path(f"{row[-1]}-{n}") for n in count(2))):
+                target.stem = self.folder / stem
+                paths = map(os.path.realpath, (target.mask, target.overlay))
+                if _key(stem) not in taken and inputs.isdisjoint(paths) and target.may_overwrite():
                     break
             taken.add(_key(stem))
             targets.append(target)
         return targets
 
     def write_legend(self) -> None:
-        """Write the legend, once. Masks with other classes keep the one that they have."""
+        """Write the legend, unless this run already has."""
         if not self._legend_written:
             self._legend_written = True
-            write_bytes(self.legend, self._legend_page)
+            write_bytes(self.legend, self._legend_svg)
 
 
-def _legend(card: Card) -> bytes:
-    """Draw each class's id, colour and name."""
-    rows = []
-    for n, (name, colour) in enumerate(zip(card.classes, card.palette, strict=True)):
-        text = html.escape("".join(letter if letter.isprintable() else " " for letter in name))
-        rows.append(
-            f'<rect x="8" y="{8 + 24 * n}" width="28" height="18" fill="rgb{colour}"/>'
-            f'<text x="44" y="{22 + 24 * n}">{n}: {text}</text>'
-        )
-    size = f'width="{100 + 14 * max(map(len, card.classes))}" height="{10 + 24 * len(rows)}"'
-    page = (
-        f'<svg class="{_mark("")}" xmlns="http://www.w3.org/2000/svg" {size}'
-        f' font-family="sans-serif" font-size="14">'
-        f'<rect width="100%" height="100%" fill="white"/>'
-        f"{''.join(rows)}</svg>\n"
-    )
-    return page.encode()
-
-
-def _is_free_for(path: Path, data: bytes) -> bool:
+def _is_absent_or_equal(path: Path, data: bytes) -> bool:
     with suppress(OSError):
-        return path.is_file() and path.read_bytes() == data if os.path.lexists(path) else True
+        return not os.path.lexists(path) or (path.is_file() and path.read_bytes() == data)
     return False
 
 
 def _shortened(stem: Path) -> Path:
-    return stem.with_name(os.fsdecode(os.fsencode(stem.name)[:_LONGEST_STEM]))
+    return stem.with_name(os.fsdecode(os.fsencode(stem.name)[:_MAX_STEM_BYTES]))
 
 
 def _key(stem: Path) -> str:
     return str(stem).casefold()  # some file systems ignore case
 
 
-def _mark(origin: str) -> str:
-    return f"{_MARK} {sha256(os.fsencode(origin))[:16]}"
+def _sample_hash(path: str) -> str:
+    """Hash a file, or evenly spaced blocks of one as large as a long video."""
+    digest = hashlib.sha256()
+    with suppress(OSError), open(path, "rb") as file:  # decoding will report the error
+        size = file.seek(0, os.SEEK_END)
+        digest.update(str(size).encode())
+        for start in range(0, size, max(_BLOCK_BYTES, size // _MAX_BLOCKS)):
+            file.seek(start)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()
 
 
-def _mark_in(path: Path) -> str | None:
+def _make_tag(identity: str) -> str:
+    return f"{_TAG_PREFIX} {sha256(os.fsencode(identity))[:16]}"
+
+
+def _read_tag(path: Path) -> str | None:
     with suppress(OSError), path.open("rb") as file:
-        start = file.read(_MARK_WITHIN)
-        file.seek(max(file.seek(0, os.SEEK_END) - _MARK_WITHIN, 0))
-        if found := _MARKED.search(start + file.read()):
+        start = file.read(_TAG_WITHIN)
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAG_WITHIN, 0))
+        if found := _TAG.search(start + file.read()):
             return found[0].decode()
     return None

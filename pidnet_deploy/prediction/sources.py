@@ -1,4 +1,4 @@
-"""Turning the command's arguments into single inputs."""
+"""Expanding files, folders, patterns, cameras and stream addresses into a list of inputs."""
 
 import glob
 import os
@@ -12,14 +12,15 @@ from typing import Literal
 from pidnet_deploy.core.addresses import STREAM, looks_like_an_address, public_part
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import kind_of
-from pidnet_deploy.data.layouts import files_in
+from pidnet_deploy.data.folders import files_in
 from pidnet_deploy.imaging.images import SUFFIXES, opened
 
 VIDEO_SUFFIXES = {
     f".{suffix}"
     for suffix in "3gp avi flv gif h264 h265 m2ts m4v mkv mov mp4 mpeg mpg mts ts webm wmv".split()
 }
-_STILL = SUFFIXES | {".avif", ".heic", ".heif"}  # those three are refused by name, not skipped
+# The last three cannot be decoded, and are listed so that they give an error and are not skipped.
+_IMAGE_SUFFIXES = SUFFIXES | {".avif", ".heic", ".heif"}
 
 
 @dataclass(frozen=True)
@@ -27,46 +28,47 @@ class Source:
     """One input."""
 
     kind: Literal["image", "video", "camera", "stream"]
-    place: str
+    location: str  # a path, a device or an address
     relative: Path  # to the folder that was named; its outputs are named after this
 
     @property
     def live(self) -> bool:
-        """Say whether frames come at their own pace."""
+        """Say whether frames arrive in real time, and are lost if they are not read."""
         return self.kind in ("camera", "stream")
 
     def __str__(self) -> str:
-        return public_part(self.place) if self.kind == "stream" else self.place
+        return public_part(self.location) if self.kind == "stream" else self.location
 
 
 def find_sources(
-    arguments: Iterable[str], skip: Callable[[Path], bool], fail: Callable[[PidnetError], None]
+    arguments: Iterable[str], skip: Callable[[Path], bool], on_error: Callable[[PidnetError], None]
 ) -> list[Source]:
-    """List each input once. Folders and patterns leave out the files that `skip` names."""
+    """List each input once. Folders and patterns leave out the files for which `skip` is true."""
     found: dict[str, Source] = {}
     for argument in arguments:
         try:
             for source in _expand(argument, skip):
-                key = source.place if source.live else os.path.abspath(source.place)
+                key = source.location if source.live else os.path.abspath(source.location)
                 found.setdefault(key, source)
         except PidnetError as error:
-            fail(error)
+            on_error(error)
 
-    def hopeless(source: Source) -> bool:
+    def is_unreadable(source: Source) -> bool:
         try:
             if source.kind == "image":
-                with opened(Path(source.place)):
+                with opened(Path(source.location)):
                     pass
         except PidnetError as error:
-            fail(error)
+            on_error(error)
             return True
         return False
 
-    return [*dropwhile(hopeless, found.values())]  # so that no model is loaded for nothing
+    # Check only until one input opens. If none does, the caller need not load a model.
+    return [*dropwhile(is_unreadable, found.values())]
 
 
 def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
-    path, wanted = Path(argument), _STILL | VIDEO_SUFFIXES
+    path, wanted = Path(argument), _IMAGE_SUFFIXES | VIDEO_SUFFIXES
     if STREAM.match(argument.strip()):
         scheme, _, rest = argument.strip().partition(":")
         return [Source("stream", f"{scheme.lower()}:{rest}", Path("stream"))]
@@ -100,5 +102,5 @@ def _expand(argument: str, skip: Callable[[Path], bool]) -> list[Source]:
 
 def _file(path: Path, relative: Path) -> Source:
     suffix = path.suffix.lower()
-    image = suffix in _STILL or (suffix not in VIDEO_SUFFIXES and kind_of(path) == "image")
+    image = suffix in _IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and kind_of(path) == "image")
     return Source("image" if image else "video", str(path), relative)

@@ -15,14 +15,14 @@ from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.sources import Source
 
 _TIMEOUT_SECONDS = 10
-_USUAL_RATE = 25
-_TICKS = 90_000  # in a second of the video that is written
+_DEFAULT_RATE = 25
+_TICKS = 90_000  # timestamp units in a second of the written video
 _ENCODING = {"preset": "ultrafast", "qp": "24"}  # a fixed quantiser needs no look-ahead
 _BT_601 = 6  # FFmpeg's number for the matrix that its conversion from RGB uses
 
 
-class Unreadable(PidnetError):
-    """One input is at fault, and the others can still be finished."""
+class SourceError(PidnetError):
+    """One input cannot be read or segmented. The others can still be finished."""
 
 
 class Frame(NamedTuple):
@@ -31,7 +31,7 @@ class Frame(NamedTuple):
     number: int
     seconds: float  # since the first
     pixels: Pixels
-    aspect: Fraction  # of one pixel
+    aspect: Fraction  # the width of one pixel, over its height
 
 
 class VideoReader:
@@ -39,26 +39,25 @@ class VideoReader:
 
     def __init__(self, source: Source, threads: int = 1) -> None:
         self._av, self._source = require("av", "video"), source
-        place, options = source.place, {}
-        if source.kind == "video":  # a playlist in disguise must not reach the network
-            place, options = f"file:{place}", {"protocol_whitelist": "file"}
-        elif place.lower().startswith("rtsp"):  # UDP does not get through NAT, or to a container
+        location, options = source.location, {}
+        if source.kind == "video":  # the file may be a playlist, which must not reach the network
+            location, options = f"file:{location}", {"protocol_whitelist": "file"}
+        elif location.lower().startswith("rtsp"):  # UDP does not get through NAT, or to a container
             options = {"rtsp_flags": "prefer_tcp"}
         # Before 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
-        tags = (
-            {"metadata_errors": "replace"} if int(self._av.__version__.split(".")[0]) < 19 else {}
-        )
+        major = int(self._av.__version__.split(".")[0])
+        tags = {"metadata_errors": "replace"} if major < 19 else {}
         try:
             self._container = self._av.open(
-                place,
+                location,
                 format="v4l2" if source.kind == "camera" else None,
                 options=options,
                 timeout=_TIMEOUT_SECONDS if source.live else None,
                 **tags,
             )
         except self._av.FFmpegError as error:
-            raise Unreadable(
-                f"cannot read the {source.kind} {source}: {self._why(error)}"
+            raise SourceError(
+                f"cannot read the {source.kind} {source}: {self._reason(error)}"
             ) from error
         self._stream = stream = self._container.streams.best("video")
         try:
@@ -68,42 +67,43 @@ class VideoReader:
             check_size(codec.height or 1, codec.width or 1, str(source))
         except PidnetError as error:
             self._container.close()
-            raise Unreadable(str(error)) from error
+            raise SourceError(str(error)) from error
         codec.options = {"max_pixels": str(MAX_PIXELS)}
         codec.thread_count = threads
-        codec.thread_type = "SLICE" if source.live else "AUTO"  # threads by frame add delay
-        self.rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
+        codec.thread_type = "SLICE" if source.live else "AUTO"  # frame threading adds delay
+        self.rate = Fraction(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
         self.count: int | None = None if source.live else stream.frames or None
-        self._damaged, self._reached = 0, 0.0  # packets; seconds into any of the file's streams
+        self._damaged = 0  # packets that could not be decoded
+        self._reached = 0.0  # the latest time in any of the file's streams, in seconds
 
     def frames(self) -> Generator[Frame, None, None]:
         """Yield every frame, and then close the source. This runs on one thread."""
         converter = self._av.video.reformatter.VideoReformatter()
-        source, before, number, seconds = self._source, 0.0, 0, 0.0
+        source, previous, number, seconds = self._source, 0.0, 0, 0.0
         aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         with self._container:
             try:
                 for frame in self._decoded():
                     # Times can be missing, or start again where recordings were joined.
-                    gap, before = (frame.time or 0) - before, frame.time or 0
-                    seconds += (gap if gap > 2 / _TICKS else float(1 / self.rate)) * bool(number)
+                    gap, previous = (frame.time or 0) - previous, frame.time or 0
+                    if number > 0:
+                        seconds += gap if gap > 2 / _TICKS else float(1 / self.rate)
                     turns = round(frame.rotation / 90)  # as phones record
                     pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
                     pixels = np.ascontiguousarray(np.rot90(pixels, turns))
                     yield Frame(number, seconds, pixels, 1 / aspect if turns % 2 else aspect)
                     number += 1
             except self._av.FFmpegError as error:
-                raise Unreadable(
-                    f"{source} failed after {number} frames: {self._why(error)}"
+                raise SourceError(
+                    f"{source} failed after {number} frames: {self._reason(error)}"
                 ) from error
             if not number:
-                raise Unreadable(f"{source} has no frames")
-            if self._reached + max(1.0, 3 / float(self.rate)) < (
-                declared := self._declared_seconds()
-            ):
-                raise Unreadable(f"{source} is cut off at {self._reached:.1f} s of {declared:.1f}")
+                raise SourceError(f"{source} has no frames")
+            declared = self._declared_seconds()
+            if self._reached + max(1.0, 3 / float(self.rate)) < declared:
+                raise SourceError(f"{source} is cut off at {self._reached:.1f} s of {declared:.1f}")
             if self._damaged and not source.live:  # a stream may be joined between key frames
-                raise Unreadable(
+                raise SourceError(
                     f"{source} is damaged: {self._damaged} of its frames were left out"
                 )
 
@@ -119,19 +119,21 @@ class VideoReader:
                     self._damaged += 1
 
     def _declared_seconds(self) -> float:
-        """Return the length in the file's header. For other formats FFmpeg only estimates one."""
+        """Return the length in the file's header, or 0 where FFmpeg only estimates it."""
         kind = "" if self._source.live else self._container.format.name.partition(",")[0]
         if kind == "avi":
             return float(self._stream.frames * self._stream.time_base)
-        return (self._container.duration or 0) / self._av.time_base * (kind in ("mov", "matroska"))
+        if kind in ("mov", "matroska"):
+            return (self._container.duration or 0) / self._av.time_base
+        return 0.0
 
-    def _why(self, error: Any) -> str:
+    def _reason(self, error: Any) -> str:
         stalled = isinstance(error, self._av.ExitError)
         return f"it sent nothing for {_TIMEOUT_SECONDS} seconds" if stalled else error.strerror
 
 
 class VideoWriter:
-    """H.264 in MP4, at the source's own times. `close` keeps the frames so far, and they play."""
+    """Writes H.264 in MP4, with the source's timestamps. It can be closed after any frame."""
 
     def __init__(self, path: Path, rate: Fraction, threads: int = 1, comment: str = "") -> None:
         self._av, self._path, self._rate = require("av", "video"), path, rate
@@ -141,7 +143,7 @@ class VideoWriter:
         self._threads, self._comment, self._failed = threads, comment, False
 
     def add(self, frame: Frame, picture: Pixels) -> None:
-        """Encode a picture in a frame's place."""
+        """Encode a picture, with the timestamp of `frame`."""
         if len(picture) % 2 or picture.shape[1] % 2:  # players want even sides
             picture = np.pad(picture, [(0, n % 2) for n in picture.shape[:2]] + [(0, 0)], "edge")
         try:
@@ -156,7 +158,7 @@ class VideoWriter:
             raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
 
     def close(self) -> None:
-        """Finish the file and give it its name, unless writing has failed."""
+        """Finish the file and move it into place, unless writing has failed."""
         try:
             with self._stack:
                 if self._failed:

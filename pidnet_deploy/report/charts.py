@@ -1,9 +1,11 @@
-"""The report's charts."""
+"""Charts, and the legend of a model's classes."""
 
+import html
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT = 440, 280
@@ -12,51 +14,53 @@ _LABEL_GAP = 15
 
 
 class Point(NamedTuple):
-    """One engine."""
+    """One engine in a scatter plot."""
 
     label: str
-    title: str
+    title: str  # its tooltip
     latency: float
-    score: float
+    miou: float | None
+    agreement: float
     kind: str  # its style: "chosen", "inside", "outside" or "baseline"
 
 
 def scatter(points: Sequence[Point], floor: float | None, metric: str) -> Markup:
-    """Plot accuracy against latency, with a line at the least accuracy that the budget allows."""
+    """Plot mIoU, or without labels agreement, against latency. `floor` is drawn as a line."""
     times = [math.log10(point.latency) for point in points]
     fast, slow = min(times) - 0.12, max(times) + 0.12
-    scores = [point.score for point in points] + ([] if floor is None else [floor])
-    margin = max(max(scores) - min(scores), 0.1) * 0.2
-    low, high = min(scores) - margin, max(scores) + margin
+    scores = [100 * point.agreement if point.miou is None else point.miou for point in points]
+    shown = scores if floor is None else [*scores, floor]
+    margin = max(max(shown) - min(shown), 0.1) * 0.2
+    low, high = min(shown) - margin, max(shown) + margin
 
-    def across(latency: float) -> int:
+    def x_of(latency: float) -> int:
         return round(_LEFT + (math.log10(latency) - fast) / (slow - fast) * (_RIGHT - _LEFT))
 
-    def down(score: float) -> int:
+    def y_of(score: float) -> int:
         return round(_BOTTOM - (score - low) / (high - low) * (_BOTTOM - _TOP))
 
-    def level(score: float, kind: str) -> Markup:
-        return tag("line", x1=_LEFT, x2=_RIGHT, y1=down(score), y2=down(score), class_=kind)
+    def horizontal_line(score: float, kind: str) -> Markup:
+        return tag("line", x1=_LEFT, x2=_RIGHT, y1=y_of(score), y2=y_of(score), class_=kind)
 
     parts = []
     for tick in _round_numbers(-3, 6, (1, 2, 5) if slow - fast > 0.8 else (1, 1.5, 2, 3, 5, 7)):
         if fast <= math.log10(tick) <= slow:
-            x = across(tick)
+            x = x_of(tick)
             parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="grid"))
             parts.append(tag("text", f"{tick:g}", x=x, y=_BOTTOM + 16))
     step = next(n for n in _round_numbers(-2, 3, (1, 2, 5)) if n >= (high - low) / 6)
     for n in range(math.ceil(max(low, 0) / step), math.floor(min(high, 100) / step) + 1):
-        parts.append(level(n * step, "grid"))
-        parts.append(tag("text", f"{n * step:g}", x=_LEFT - 6, y=down(n * step) + 4, class_="end"))
+        parts.append(horizontal_line(n * step, "grid"))
+        parts.append(tag("text", f"{n * step:g}", x=_LEFT - 6, y=y_of(n * step) + 4, class_="end"))
     if floor is not None:
-        parts.append(level(floor, "budget"))
-        parts.append(tag("text", "least allowed", x=_RIGHT, y=down(floor) + 15, class_="end"))
+        parts.append(horizontal_line(floor, "budget"))
+        parts.append(tag("text", "least allowed", x=_RIGHT, y=y_of(floor) + 15, class_="end"))
     placed: list[tuple[int, int]] = []
-    for point in points:
-        x, y = across(point.latency), down(point.score)
-        spots = [(x, y + shift) for shift in (-10, 20, -25, 35)]
-        clear = (s for s in spots if all(math.dist(s, other) >= _LABEL_GAP for other in placed))
-        placed.append(next(clear, spots[0]))
+    for point, score in zip(points, scores, strict=True):
+        x, y = x_of(point.latency), y_of(score)
+        positions = [(x, y + shift) for shift in (-10, 20, -25, 35)]
+        free = (s for s in positions if all(math.dist(s, other) >= _LABEL_GAP for other in placed))
+        placed.append(next(free, positions[0]))
         parts.append(tag("circle", tag("title", point.title), cx=x, cy=y, r=6, class_=point.kind))
         parts.append(tag("text", point.label, x=x, y=placed[-1][1], class_="label"))
     parts.append(tag("text", "latency, ms (log scale)", x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 6))
@@ -71,5 +75,22 @@ def stacked_bar(parts: Mapping[str, float], whole: float) -> Markup:
     return tag("div", pieces, class_="bar")
 
 
-def _round_numbers(least: int, most: int, digits: Sequence[float]) -> list[float]:
-    return [digit * 10.0**power for power in range(least, most) for digit in digits]
+def legend(card: Card, css_class: str) -> bytes:
+    """Draw each class's id, colour and name. Earlier legends are recognised by their bytes."""
+    rows = []
+    for n, (name, colour) in enumerate(zip(card.classes, card.palette, strict=True)):
+        text = html.escape("".join(letter if letter.isprintable() else " " for letter in name))
+        rows.append(
+            f'<rect x="8" y="{8 + 24 * n}" width="28" height="18" fill="rgb{colour}"/>'
+            f'<text x="44" y="{22 + 24 * n}">{n}: {text}</text>'
+        )
+    size = f'width="{100 + 14 * max(map(len, card.classes))}" height="{10 + 24 * len(rows)}"'
+    return (
+        f'<svg class="{css_class}" xmlns="http://www.w3.org/2000/svg" {size}'
+        ' font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="white"/>'
+        f"{''.join(rows)}</svg>\n"
+    ).encode()
+
+
+def _round_numbers(low_power: int, high_power: int, digits: Sequence[float]) -> list[float]:
+    return [digit * 10.0**power for power in range(low_power, high_power) for digit in digits]

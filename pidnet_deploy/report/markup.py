@@ -1,11 +1,11 @@
-"""HTML and SVG in which a plain string is always text."""
+"""Building HTML and SVG, with every plain string escaped."""
 
 import html
 from collections.abc import Iterable, Sequence
 
 from pidnet_deploy.core.files import printable
 
-_EMPTY = {"img", "meta"}
+_VOID_ELEMENTS = {"img", "meta"}
 
 
 class Markup(str):
@@ -22,11 +22,13 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Markup:
         for key, value in attributes.items()
         if value is not None
     )
-    return Markup(f"<{start}>" if name in _EMPTY else f"<{start}>{_joined(children)}</{name}>")
+    if name in _VOID_ELEMENTS:
+        return Markup(f"<{start}>")
+    return Markup(f"<{start}>{_joined(children)}</{name}>")
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Child]], kind: str | None = None) -> Markup:
-    """Return a table. A cell knows its heading, so that a phone can show it beside the value."""
+    """Return a table. Each cell carries its heading, which a phone shows beside the value."""
     lines = (
         tag("tr", (tag("td", cell, data_label=name) for name, cell in zip(head, row, strict=True)))
         for row in rows

@@ -1,16 +1,17 @@
-"""The report, as one HTML file that needs nothing beside it."""
+"""The bench's self-contained HTML page, and the sections that the deploy page shares with it."""
 
 import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, format_size
-from pidnet_deploy.evaluation.gallery import Difference
 from pidnet_deploy.evaluation.gate import Gate, format_interval
 from pidnet_deploy.evaluation.results import Report
+from pidnet_deploy.report import wording
 from pidnet_deploy.report.charts import Point, scatter, stacked_bar
+from pidnet_deploy.report.differences import Difference
 from pidnet_deploy.report.markup import Child, Markup, table, tag
-from pidnet_deploy.report.table import PHASE_NAMES, number, verdict
+from pidnet_deploy.report.wording import PHASE_NAMES, number
 
 _STYLE = Path(__file__).with_suffix(".css")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -25,14 +26,14 @@ _METHOD = (
 
 def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
     """Return the page of `pidnet-bench --report`."""
-    sides = (("engine", report, report.agreement), (report.baseline_name, report.baseline, 1.0))
-    kinds = "chosen" if report.passed else "outside", "baseline"
+    other, name = report.baseline, wording.baseline_name(report)
+    kind = "chosen" if report.passed else "outside"
     points = [
-        Point(name, name, side.latency_ms.p50, 100 * same if side.miou is None else side.miou, kind)
-        for (name, side, same), kind in zip(sides, kinds, strict=True)
+        Point("engine", "engine", report.latency_ms.p50, report.miou, report.agreement, kind),
+        Point(name, name, other.latency_ms.p50, other.miou, 1.0, "baseline"),
     ]
     headline = f"{report.engine} is {'inside' if report.passed else 'outside'} its gate"
-    opening = [tag("p", verdict(report)), tiles(report), notes(report.notes)]
+    opening = [tag("p", wording.verdict(report)), tiles(report), notes(report.notes)]
     sections = [trade_off(points, report.baseline.miou, report.gate), *details(report, worst)]
     return document(report.card, report.passed, headline, opening, sections)
 
@@ -51,9 +52,8 @@ def document(card: Card, passed: bool, headline: str, opening: Child, sections: 
     title = tag("h1", tag("span", word), " ", headline)
     notice = card.notice()
     header = tag("header", title, opening, notice and tag("p", notice, class_="aside"), class_=word)
-    return (
-        f"<!doctype html>\n{tag('html', head, tag('body', header, sections), lang='en')}\n".encode()
-    )
+    html = tag("html", head, tag("body", header, sections), lang="en")
+    return f"<!doctype html>\n{html}\n".encode()
 
 
 def section(title: str, *children: Child) -> Markup:
@@ -62,23 +62,24 @@ def section(title: str, *children: Child) -> Markup:
 
 
 def facts(rows: Mapping[str, str | None]) -> Markup:
-    """Return named lines of text."""
+    """Return a definition list, without the rows that are empty."""
     return tag("dl", ((tag("dt", k), tag("dd", v)) for k, v in rows.items() if v))
 
 
 def notes(texts: Sequence[str]) -> list[Markup]:
-    """Return what a reader must know beside the verdict."""
+    """Return a paragraph for each note."""
     return [tag("p", f"Note: {text}.", class_="aside") for text in texts]
 
 
 def tiles(report: Report) -> Markup:
-    """Return the headline figures. A timing on a busy machine is not one."""
-    other, latency = report.baseline_name, f"{report.latency_ms.p50:.2f} ms"
-    drop = None if report.miou_drop is None else number(round(report.miou_drop, 2) + 0)
+    """Return the headline figures. A timing on a busy machine is left out."""
+    other, latency = wording.baseline_name(report), f"{report.latency_ms.p50:.2f} ms"
+    drop = None if report.miou_drop is None else number(report.miou_drop)
+    speed_up = report.speed_up and f"{report.speed_up:.1f}x"
     figures = {
         f"{report.backend} on {report.device}, {report.precision.upper()},"
         f" {format_size(report.image_size)} image": "busy" if report.busy else latency,
-        f"as fast as {report.peer()}": report.speed_up and f"{report.speed_up:.1f}x",
+        f"as fast as {wording.describe_baseline(report)}": speed_up,
         f"mIoU; {other} has {number(report.baseline.miou)}": report.iou and number(report.miou),
         f"mIoU drop; {format_interval(report.comparison)}": drop,
         f"of pixels agree with {other}": f"{report.agreement:.3%}",
@@ -104,49 +105,48 @@ def details(report: Report, worst: Sequence[Difference], *method: Child) -> list
     setting = {
         "Engine": f"{report.engine} ({report.card.describe()})",
         "Scored on": f"{report.data} (SHA-256 {report.data_sha256[:12]})",
-        "Gate": report.gate.describe(report.comparison),
+        "Gate": wording.describe_gate(report.gate, report.comparison),
         "Machine": f"{machine.hardware()}, {machine.system}; {report.threads} threads used",
         "Versions": machine.software(),
         "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
     }
     closing = section("Machine, versions and method", method, facts(setting))
-    return [_phases(report), _classes(report), _differences(worst, report.baseline_name), closing]
+    pictures = _differences(worst, wording.baseline_name(report))
+    return [_phases(report), _classes(report), pictures, closing]
 
 
 def _phases(report: Report) -> Markup:
-    sides = {"Engine": report, report.baseline_name: report.baseline}
-    whole = max(sum(side.phases_ms.values()) for side in sides.values()) or 1
-    bars = ((tag("div", name), stacked_bar(side.phases_ms, whole)) for name, side in sides.items())
+    models = {"Engine": report, wording.baseline_name(report): report.baseline}
+    whole = max(sum(model.phases_ms.values()) for model in models.values()) or 1
+    bars = ((tag("div", name), stacked_bar(m.phases_ms, whole)) for name, m in models.items())
     rows: list[list[Child]] = [
-        [(tag("i", class_=phase), name), *(number(s.phases_ms.get(phase)) for s in sides.values())]
+        [(tag("i", class_=phase), name), *(number(m.phases_ms.get(phase)) for m in models.values())]
         for phase, name in PHASE_NAMES.items()
     ]
     for name in ("p50", "p90", "p99"):
-        rows.append(
-            [f"whole call, {name}", *(number(getattr(s.latency_ms, name)) for s in sides.values())]
-        )
-    return section("Where the time goes", bars, table(["ms", *sides], rows, "narrow"))
+        times = (number(getattr(model.latency_ms, name)) for model in models.values())
+        rows.append([f"whole call, {name}", *times])
+    return section("Where the time goes", bars, table(["ms", *models], rows, "narrow"))
 
 
 def _classes(report: Report) -> Markup:
     """Show each class's IoU, or with no labels how closely it follows the baseline."""
     rows: list[list[Child]] = []
     pairs = zip(report.comparison.classes.items(), report.card.palette, strict=True)
-    for (name, one), colour in pairs:
+    for (name, stats), colour in pairs:
         label = tag("i", style=f"background:rgb{colour}"), name
         if report.iou:
-            ours, theirs = one.iou, one.baseline_iou
-            change = (
-                "-" if ours is None or theirs is None else f"{round(ours - theirs, 2) + 0:+.2f}"
-            )
+            ours, theirs = stats.iou, stats.baseline_iou
+            change = "-"
+            if ours is not None and theirs is not None:
+                change = f"{round(ours - theirs, 2) + 0:+.2f}"
             shares = {"chosen": ours, "baseline": theirs}
             cells = [number(ours), number(theirs), change]
         else:
-            kept = (
-                100 - 100 * one.lost_pixels / one.baseline_pixels if one.baseline_pixels else None
-            )
+            total = stats.baseline_pixels
+            kept = 100 - 100 * stats.lost_pixels / total if total else None
             shares = {"chosen": kept}
-            cells = [number(kept), number(one.logit_error and 100 * one.logit_error)]
+            cells = [number(kept), number(stats.logit_error and 100 * stats.logit_error)]
         rows.append([label, (stacked_bar({k: v or 0}, 100) for k, v in shares.items()), *cells])
     title, head = "IoU of each class", ["Engine", "Baseline", "Change"]
     if not report.iou:
@@ -160,13 +160,13 @@ def _differences(worst: Sequence[Difference], other: str) -> Markup:
         return tag("figure", tag("img", src=source, alt=caption), tag("figcaption", caption))
 
     shown = []
-    for found in [found for found in worst if found.share] or worst[:1]:
-        share = f"{100 * found.share:.2g}% of pixels differ" if found.share else "no pixel differs"
+    for image in [image for image in worst if image.share] or worst[:1]:
+        share = f"{100 * image.share:.2g}% of pixels differ" if image.share else "no pixel differs"
         pictures = {
-            "Engine": found.engine,
-            other: found.baseline,
-            "Difference, in red": found.difference,
+            "Engine": image.engine,
+            other: image.baseline,
+            "Difference, in red": image.difference,
         }
-        shown.append(tag("h3", f"{found.name}: {share}"))
+        shown.append(tag("h3", f"{image.name}: {share}"))
         shown.append(tag("div", (figure(v, k) for k, v in pictures.items()), class_="pictures"))
     return section("Where the engine differs most", shown)

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ from pidnet_deploy.artifacts.classes import CAMVID, CAMVID_AUTHORS
 from pidnet_deploy.data.layouts import open_dataset
 from pidnet_deploy.evaluation.cases import Cases
 from pidnet_deploy.evaluation.confusion import Confusion
-from pidnet_deploy.evaluation.machine import power_mode
 from pidnet_deploy.imaging.scene import street_scene
 from tests.support import CPU_BACKENDS, command, damage, python, refused, save
 
@@ -27,14 +25,14 @@ def bench(*arguments):
 def test_each_backend_scores_what_the_authors_code_does(shared, camvid_onnx, backend):
     expected = json.loads((shared / "reference" / "camvid_s.json").read_text())
     with Segmenter(camvid_onnx, backend=backend, device="cpu") as segmenter:
-        cases, scores = (
+        examples, scores = (
             Cases(open_dataset(shared / "camvid"), segmenter.card, (1, 1)),
             Confusion(11),
         )
-        for case in cases:
-            scores.add(case.labels, segmenter.predict(case.image).mask)
+        for example in examples:
+            scores.add(example.labels, segmenter.predict(example.image).mask)
     assert scores.miou() == pytest.approx(expected["miou"], abs=0.02)
-    iou = dict(zip(cases.names, scores.iou(), strict=True))
+    iou = dict(zip(examples.names, scores.iou(), strict=True))
     assert iou == pytest.approx(expected["iou"], abs=0.02)
 
 
@@ -43,13 +41,16 @@ def test_the_report_and_a_saved_baseline_on_a_target_without_torch(camvid_onnx, 
     code, report = bench(*arguments, "--save-baseline", "b.zip")
     assert (code, report["precision"], report["baseline"]["backend"]) == (0, "fp32", "torch")
     assert report["agreement"] >= 0.9999
-    for side in (report, report["baseline"]):
+    for model in (report, report["baseline"]):
         assert (
-            0 < side["latency_ms"]["p50"] <= side["latency_ms"]["p90"] <= side["latency_ms"]["p99"]
+            0
+            < model["latency_ms"]["p50"]
+            <= model["latency_ms"]["p90"]
+            <= model["latency_ms"]["p99"]
         )
-        assert [*side["phases_ms"]] == ["preprocess", "transfers", "network", "mask"]
-        assert side["memory"]["host_mib"] > 50
-        assert side["miou"] == pytest.approx(np.mean([*side["iou"].values()]))
+        assert [*model["phases_ms"]] == ["preprocess", "transfers", "network", "mask"]
+        assert model["memory"]["host_mib"] > 50
+        assert model["miou"] == pytest.approx(np.mean([*model["iou"].values()]))
     out = capsys.readouterr().out
     for fact in (
         "360x480 image in host memory",
@@ -120,50 +121,8 @@ def test_the_authors_class_order_on_segnets_masks(trained, few_camvid, capsys):
     assert (code, report["iou"]["road"] > 90) == (0, True)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["--data", "nowhere"], "does not exist"),
-        (["--data", "empty"], "holds no images"),
-        (["--data", "cut"], "cut/a.png"),
-        (["--data", "uneven"], "is 3x3, and its image is 8x8"),
-        (["--max-miou-drop", "nan"], "--max-miou-drop"),
-        (["--split", "val"], "needs --data"),
-        (["--max-miou-drop", "0.1"], "needs labels"),
-        (["--json", "uneven/masks/a.png"], "overwrite the image"),
-        (["--json", "m.onnx"], "overwrite"),
-    ],
-)
-def test_bad_input_keeps_earlier_results(small_onnx, capsys, arguments, cause):
-    shutil.copy(small_onnx, "m.onnx")
-    Path("empty").mkdir()
-    cut = save(street_scene((50, 50)), "cut/a.png")
-    cut.write_bytes(cut.read_bytes()[:200])
-    save(street_scene((8, 8)), "uneven/images/a.png")
-    save(np.zeros((3, 3), np.uint8), "uneven/masks/a.png")
-    for name in ("r.json", "b.zip"):
-        Path(name).write_text("earlier")
-    outputs = ["--json", "r.json", "--save-baseline", "b.zip"]
-    assert cause in refused(capsys, "bench", "--engine", "m.onnx", *outputs, *arguments)
-
-
-@pytest.mark.parametrize(
-    "mistake", [["--data", "nowhere"], ["--max-miou-drop", "half"], ["--what"]]
-)
-def test_a_run_that_fails_leaves_no_earlier_verdict(small_onnx, untimed, mistake):
-    arguments = ["--engine", small_onnx, "--json", "r.json", "--report", "--device", "cpu"]
-    assert command("bench", *arguments) == 0
-    earlier = {f"{file}.previous": file.read_bytes() for file in Path().iterdir()}
-    assert json.loads(earlier["r.json.previous"])["schema_version"] == 1
-    assert command("bench", *mistake, *arguments) == 2
-    assert {file.name: file.read_bytes() for file in Path().iterdir()} == earlier
-    assert command("bench", *arguments) == 0
-    assert {file.name for file in Path().iterdir()} == {"r.json", "report.html"}
-
-
-def test_a_jetsons_power_mode_is_read(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert power_mode() is None
-    Path("nvpmodel").write_text("#!/bin/sh\necho 'NV Power Mode: MAXN_SUPER'\necho 2\n")
-    Path("nvpmodel").chmod(0o755)
-    assert power_mode() == "MAXN_SUPER"
+def test_scales_and_flips_are_averaged_for_both_models(few_camvid, untimed):
+    arguments = ["--engine", "camvid", "--data", sorted(few_camvid.glob("val/*"))[0]]
+    code, report = bench(*arguments, "--scales", 0.25, 0.5, "--flip")
+    assert (code, report["agreement"] > 0.9999) == (0, True)
+    assert "averaged over scales 0.25, 0.5, mirrored too" in report["notes"][-1]

@@ -1,4 +1,4 @@
-"""Damaged engines fail the gate, and sound ones pass it."""
+"""Damaged engines fail the gate, and correct ones pass it."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ from tests.damages import BICYCLIST, DAMAGES, PEDESTRIAN, Graph, lost_class
 from tests.support import command, refused, save
 
 pytestmark = [pytest.mark.xdist_group("gate"), pytest.mark.usefixtures("untimed")]
-PRECISIONS = ["fp32", "fp16", "int8"] + ["bf16"] * host().has("avx512bf16")
+PRECISIONS = ["fp32", "fp16", "int8"] + (["bf16"] if host().has("avx512bf16") else [])
 
 
 def subset(shared, root, frames, folders=("val", "valannot")):
@@ -72,7 +72,7 @@ def test_each_damage_fails_with_and_without_data(engines, data, damage, precisio
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_sound_engines_pass_with_and_without_data(engines, data, precision):
+def test_correct_engines_pass_with_and_without_data(engines, data, precision):
     for folder in data.values():
         assert run(engines[precision], precision, folder).failures == []
 
@@ -102,21 +102,21 @@ def test_a_saved_baseline_carries_the_logits(engines):
 
 @pytest.fixture(scope="module")
 def validation(shared, engines):
-    """Return a function from an engine to one that compares its masks on some of CamVid val."""
+    """`validation(engine)(frames)` compares an engine with FP32 on some frames of CamVid val."""
     card = load_model("camvid").card
-    cases = [*Cases(open_dataset(shared / "camvid"), card, (1, 1))]
+    examples = [*Cases(open_dataset(shared / "camvid"), card, (1, 1))]
 
     def masks(model, **options):
         with Segmenter(model, device="cpu", **options) as segmenter:
-            return [Prediction(r.mask) for r in segmenter.stream(c.image for c in cases)]
+            return [Prediction(r.mask) for r in segmenter.stream(c.image for c in examples)]
 
     def comparing(model, **options):
-        found = masks(model, **options)
+        result = masks(model, **options)
 
         def compare(frames, labels=True):
             comparator = Comparator(card.classes, (360, 480), 8)
             for n in frames:
-                comparator.add(found[n], expected[n], cases[n].labels if labels else None)
+                comparator.add(result[n], expected[n], examples[n].labels if labels else None)
             return comparator.result()
 
         return compare
@@ -135,15 +135,15 @@ def test_a_few_frames_do_not_prove_a_smaller_size(validation):
     assert 1 < whole.miou_drop < 2
     gate = Budget(max_miou_drop=0.5).gate("int8", [*CAMVID], labels_decide=True)
     few = [*map(compare, windows(2, 2) + windows(4, 2) + windows(12, 6))]
-    assert any(found.miou_drop < 0 for found in few)
+    assert any(result.miou_drop < 0 for result in few)
     assert all(map(gate.failures, few))
-    assert any("too few to prove" in gate.failures(found)[0] for found in few)
+    assert any("too few to prove" in gate.failures(result)[0] for result in few)
     covered = [low <= whole.miou_drop <= high for low, high in (f.miou_drop_interval for f in few)]
     assert np.mean(covered) >= 0.95
     assert not Budget(max_miou_drop=3).gate("int8", [*CAMVID], labels_decide=True).failures(whole)
 
 
-def test_sound_int8_passes_on_any_dozen_frames(validation, engines):
+def test_correct_int8_passes_on_any_dozen_frames(validation, engines):
     compare, rng = validation(engines["int8"]), np.random.default_rng(0)
     scattered = [sorted(rng.choice(101, 12, replace=False)) for _ in range(8)]
     assert [
@@ -165,7 +165,7 @@ def test_a_shrunken_class_fails_by_its_masks_alone(validation, engines):
     assert "for pedestrian" in failure
 
 
-def test_a_new_model_is_held_to_the_last_release(engines, data, trained, camvid_onnx, capsys):
+def test_against_compares_with_another_model(engines, data, trained, camvid_onnx, capsys):
     def check(engine, old, *more):
         line = ["--engine", engine, "--against", old, "--data", data["labels"], "--device", "cpu"]
         code = command("bench", *line, "--json", "r.json", *more)
@@ -205,9 +205,9 @@ def test_a_new_model_is_held_to_the_last_release(engines, data, trained, camvid_
 )
 def test_labels_that_do_not_fit_are_bad_input(engines, data, capsys, change, cause):
     card = load_model("camvid").card
-    for n, case in enumerate(Cases(open_dataset(data["labels"]), card, (1, 1))):
-        save(case.image, f"d/images/{n}.png")
-        save(change(case.labels, np.random.default_rng(n)).astype(np.uint8), f"d/masks/{n}.png")
+    for n, example in enumerate(Cases(open_dataset(data["labels"]), card, (1, 1))):
+        save(example.image, f"d/images/{n}.png")
+        save(change(example.labels, np.random.default_rng(n)).astype(np.uint8), f"d/masks/{n}.png")
     assert cause in refused(capsys, "bench", "--engine", engines["fp32"], "--data", "d")
     sizes = ["--size", "184x240", "24x32"]
     assert cause in refused(capsys, "deploy", "--data", "d", "--max-miou-drop", 0.5, *sizes)
@@ -217,7 +217,7 @@ def test_photos_beside_their_masks_are_labelled(engines, data, capsys):
     Path("d").mkdir()
     for sample in open_dataset(data["labels"]).samples:
         shutil.copy(sample.image, "d")
-        mask = shutil.copy(sample.mask, f"d/{sample.image.stem}_Mask.PNG")
+        mask = shutil.copy(sample.annotation.path, f"d/{sample.image.stem}_Mask.PNG")
     report, usual = (run(engines["fp32"], "fp32", folder) for folder in ("d", data["labels"]))
     assert (report.images, report.miou, report.data_sha256) == (2, usual.miou, usual.data_sha256)
     assert run(engines["fp32"], "fp32", data["photos"]).data_sha256 != usual.data_sha256

@@ -4,7 +4,6 @@ import os
 import shutil
 import socket
 from pathlib import Path
-from xml.etree import ElementTree
 from zipfile import ZipFile
 
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from pidnet_deploy import PidnetError, Segmenter, build_engine, export_onnx, load_model, save_model
 from pidnet_deploy.artifacts.classes import CAMVID, CITYSCAPES
@@ -23,10 +21,9 @@ from pidnet_deploy.core.addresses import public_part
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import PACKAGED_FILE
-from tests.support import command, record, refused, save
+from tests.support import command, refused, save
 
 SMALL = ["--size", "64x96"]
-DEPLOY = [*SMALL, "--seconds", 0]
 
 
 @pytest.fixture
@@ -68,7 +65,7 @@ def test_only_the_host_or_nothing_is_shown(password, query, has_user):
     assert public_part(address) in ("rtsp://camera:554", "(address not shown)")
 
 
-def in_a_clients_folder(name):
+def client_files(name):
     root = Path(name).resolve()
     for n in range(4):
         save(street_scene((64, 96), n), root / "photos" / f"{n}.png")
@@ -77,7 +74,7 @@ def in_a_clients_folder(name):
 
 def test_shipped_files_hold_no_path(untimed):
     for client in ("acme", "other/acme two"):
-        weights, photos = in_a_clients_folder(client)
+        weights, photos = client_files(client)
         out = Path("shipped", Path(client).name.replace("acme", "x")).resolve()
         fp32, model = weights.with_name("fp32.onnx"), ["--weights", weights, *SMALL]
         assert command("export", *model, "-o", fp32) == 0
@@ -108,7 +105,7 @@ def test_shipped_files_hold_no_path(untimed):
 
 
 def test_the_weights_are_still_found_where_they_were_exported(untimed):
-    weights, _ = in_a_clients_folder("acme")
+    weights, _ = client_files("acme")
     export_onnx(load_model(weights), "out/m.onnx", size=(64, 96))
     assert bench("out/m.onnx").passed
     plan = build_engine("out/m.onnx", "elsewhere/m.plan", precision="fp16")
@@ -116,7 +113,7 @@ def test_the_weights_are_still_found_where_they_were_exported(untimed):
 
 
 def test_an_older_files_path_is_used_and_not_passed_on(untimed, monkeypatch):
-    weights, _ = in_a_clients_folder("acme")
+    weights, _ = client_files("acme")
     model = onnx.load(export_onnx(weights, "m.onnx", size=(64, 96)).path)
     [card] = model.metadata_props
     card.value = card.value.replace('"path":"w.safetensors"', f'"path":"{weights}"')
@@ -140,29 +137,6 @@ def test_assumed_names_can_be_put_in_any_order():
     torch.save(load_model("random").state_dict(), "w.pt")
     with Segmenter("w.pt", classes=sorted(CITYSCAPES), device="cpu") as segmenter:
         assert segmenter.classes[0] == "bicycle"
-
-
-@pytest.mark.parametrize("name", ["report.html", "results.json"])
-def test_a_users_own_report_is_kept(small_onnx, capsys, name):
-    Path(name).write_text('{"passed": true}')
-    assert f"overwrite {name}" in refused(capsys, "deploy", "-o", ".")
-    assert f"overwrite {name}" in refused(capsys, "bench", "--engine", small_onnx, "--report", name)
-
-
-def test_a_deploy_of_other_weights_leaves_no_stale_engine(untimed, capsys):
-    _, photos = in_a_clients_folder("acme")
-    assert command("deploy", *DEPLOY, "--calib", photos) == 0
-    own = export_onnx(path="deploy/pidnet_s_8x8_fp32.onnx", size=(8, 8)).path
-    copy = Path(shutil.copy("deploy/pidnet_s_64x96_int8.onnx", "deploy/pidnet_keep.onnx"))
-    assert command("deploy", *DEPLOY, "--weights", "random", "--device", "cpu") == 0
-    assert {*Path("deploy").glob("pidnet_*")} == {
-        own,
-        copy,
-        Path("deploy/pidnet_s_64x96_fp32.onnx"),
-    }
-    assert f"{own.name} holds other weights" in capsys.readouterr().out
-    last = "deploy/pidnet_s_64x96_fp32.onnx"
-    assert "may replace" in refused(capsys, "deploy", *DEPLOY, "--against", last)
 
 
 def test_no_command_writes_over_a_file_that_it_was_not_told_to(small_onnx, capsys):
@@ -196,24 +170,6 @@ def test_a_triton_repository_cannot_come_to_disagree_with_its_config(capsys):
     assert command("build_engine", own) == 0
     shutil.copytree("models/pidnet_s/1", "models/pidnet_s/2")
     assert "another version" in refused(capsys, *export, *SMALL)
-
-
-def test_other_contents_and_other_models_keep_their_own_masks(small_onnx, packaged_onnx):
-    def predict(model):
-        assert command("predict", "--engine", model, "a.png", "b.mp4", "-o", "out") == 0
-        return {file: file.read_bytes() for file in Path("out").rglob("*") if file.is_file()}
-
-    save(street_scene((48, 64)), "a.png"), record("b.mp4", 1)
-    first = predict(small_onnx)
-    save(street_scene((48, 64), 1), "a.png"), record("b.mp4", 2)
-    second, third = predict(small_onnx), predict(packaged_onnx)
-    assert first.items() < second.items() < third.items()
-    assert (len(first), len(second), len(third)) == (3, 6, 10)
-    assert predict(small_onnx) == predict(packaged_onnx) == third
-    for file in Path("out").rglob("*.png"):
-        with Image.open(file) as mask:
-            legend = ElementTree.parse(Path("out", mask.info["Software"].rpartition(" ")[2]))
-            assert len(legend.findall("{*}text")) == (len(CITYSCAPES) if file in second else 11)
 
 
 @pytest.mark.parametrize("size", [(1, 5), (64, 96)])

@@ -1,26 +1,52 @@
-"""The files that hold a verdict: recognising ours, and keeping an old one from passing as new."""
+"""The JSON files and pages of results: what they may hold, and when they may be replaced."""
 
 import os
+import re
+import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_bytes
 from pidnet_deploy.core.limits import MAX_TEXT_BYTES
+from pidnet_deploy.evaluation.results import DeployResult
 
 Command = Literal["pidnet-bench", "pidnet-deploy"]
 
-# The pages of every release have these, and only pidnet-deploy's has the second.
+# The pages of every release have the first, and pidnet-deploy's also have the second.
 _IN_EVERY_PAGE, _IN_DEPLOY_PAGE = b"<h2>Machine, versions and method</h2>", b"<dt>Choosing</dt>"
 
 
 def to_json(results: object) -> bytes:
     """Return the text of a results file."""
     return msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+
+
+def without_folders(result: DeployResult, paths: Iterable[object]) -> DeployResult:
+    """Shorten these paths to their last part in every note, since users pass the files on."""
+    names = {}
+    for path in (Path(path) for path in paths if isinstance(path, str | os.PathLike)):
+        name = os.path.basename(os.path.abspath(path))
+        if len(path.parts) > 1:
+            names[shlex.quote(str(path))], names[str(path)] = shlex.quote(name), name
+    if not names:
+        return result
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+
+    def shorten(text: str) -> str:
+        return re.sub(rf"(?<![\w./-])(?:{pattern})", lambda match: names[match[0]], text)
+
+    return replace(
+        result,
+        candidates=[replace(one, note=shorten(one.note)) for one in result.candidates],
+        notes=[*map(shorten, result.notes)],
+        final=replace(result.final, notes=[*map(shorten, result.final.notes)]),
+    )
 
 
 def written_by(path: Path) -> Command | None:
@@ -47,7 +73,7 @@ def check_replaceable(path: Path, command: Command, advice: str) -> None:
         )
 
 
-def set_aside(paths: Iterable[Path]) -> None:
+def move_to_previous(paths: Iterable[Path]) -> None:
     """Rename the bench's earlier results, so that a run which fails leaves no verdict."""
     for path in paths:
         if written_by(path) != "pidnet-bench":
@@ -59,8 +85,8 @@ def set_aside(paths: Iterable[Path]) -> None:
             raise PidnetError(f"cannot replace {path}: {error.strerror}") from error
 
 
-def drop_previous(path: Path) -> None:
-    """Remove what `set_aside` kept, once the new results have been written."""
+def remove_previous(path: Path) -> None:
+    """Remove what `move_to_previous` kept, once the new results have been written."""
     if written_by(previous := _previous(path)) == "pidnet-bench":
         with suppress(OSError):
             previous.unlink()

@@ -1,18 +1,14 @@
 import json
-import re
 import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pidnet_deploy.data.layouts import Dataset, Sample
-from pidnet_deploy.deployment.splits import assign_roles
+from pidnet_deploy.deployment import run
 from pidnet_deploy.imaging.scene import street_scene
-from tests.support import assert_sound_page, command, refused, save
+from tests.support import assert_sound_page, command, damage, refused, save
 
 QUICK = ["--seconds", "0"]
 
@@ -21,7 +17,7 @@ def results(folder="deploy"):
     return json.loads(Path(folder, "results.json").read_text())
 
 
-def stamps():
+def modification_times():
     return {f.name: f.stat().st_mtime_ns for f in Path("deploy").glob("pidnet_*")}
 
 
@@ -54,21 +50,21 @@ def test_with_no_arguments_and_then_again(capsys):
         "deploy/report.html", "PASS", "Built but not measured", "Latency against agreement"
     )
 
-    before = stamps()
+    before = modification_times()
     assert command("deploy", *QUICK) == 0
-    assert (stamps(), results()["candidates"]) == (before, found["candidates"])
+    assert (modification_times(), results()["candidates"]) == (before, found["candidates"])
     assert "Measuring" not in capsys.readouterr().err
 
     cut = Path(plans[0]["file"])
     cut.write_bytes(cut.read_bytes()[:-1])
     assert command("deploy", *QUICK) == 0
-    assert {name for name, time in stamps().items() if time != before[name]} == {
+    assert {name for name, time in modification_times().items() if time != before[name]} == {
         cut.name,
         f"{cut.name}.json",
     }
 
 
-def test_a_budget_weighs_sizes_and_precisions(shared, capsys):
+def test_the_budget_decides_among_sizes_and_precisions(shared, capsys):
     for split, step in (("train", 46), ("val", 34)):
         for folder in (split, f"{split}annot"):
             Path("<b>d", folder).mkdir(parents=True)
@@ -103,14 +99,11 @@ def test_a_budget_weighs_sizes_and_precisions(shared, capsys):
 
 
 def test_nothing_fits_where_every_engine_is_wrong(monkeypatch, capsys):
-    from pidnet_deploy.deployment import candidates
-    from tests.support import damage
-
     def export(weights, path, **options):
         damage(real(weights, path, **options).path, path, lambda values: values[::-1])
 
-    real = candidates.export_onnx
-    monkeypatch.setattr(candidates, "export_onnx", export)
+    real = run.export_onnx
+    monkeypatch.setattr(run, "export_onnx", export)
     assert command("deploy", *QUICK, "--size", "64x96", "--device", "cpu") == 1
     assert "FAIL: nothing fits" in capsys.readouterr().out
     assert (results()["passed"], results()["chosen"]) == (False, None)
@@ -119,21 +112,9 @@ def test_nothing_fits_where_every_engine_is_wrong(monkeypatch, capsys):
     def interrupted(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(candidates, "export_onnx", interrupted)
+    monkeypatch.setattr(run, "export_onnx", interrupted)
     assert command("deploy", "--weights", "random", "--size", "64x96") == 130
     assert not Path("deploy/report.html").exists()
-
-
-def test_the_benchs_report_keeps_names_as_text(small_onnx):
-    names = ["<img src=x onerror=alert(1)>", "</table>&amp", "w" * 200, *map(str, range(16))]
-    Path("classes.txt").write_text("\n".join(names))
-    name = '"><script>alert(1)<.png'
-    save(street_scene((40, 60)), f"d/images/{name}")
-    save(np.arange(2400, dtype=np.uint8).reshape(40, 60) % 19, f"d/masks/{name}")
-    arguments = ["--engine", small_onnx, "--data", "d", "--classes", "classes.txt", *QUICK]
-    assert command("bench", *arguments, "--report") == 0
-    assert_sound_page("report.html", "PASS", *names[:3], name, "Where the time goes")
-    assert not re.search("<script|<img src=x", Path("report.html").read_text())
 
 
 def test_mistakes_are_refused_before_the_work(capsys):
@@ -143,30 +124,7 @@ def test_mistakes_are_refused_before_the_work(capsys):
     assert "limit" in refused(capsys, "deploy", "--size", "20000x64")
     save(street_scene((40, 60)), "d/a.png").with_name("b.png").write_bytes(b"cut")
     assert "b.png" in refused(capsys, "deploy", "--data", "d")
-    (
-        save(street_scene((40, 60)), "v/images/a.png"),
-        save(np.full((40, 60), 255, np.uint8), "v/masks/a.png"),
-    )
+    save(street_scene((40, 60)), "v/images/a.png")
+    save(np.full((40, 60), 255, np.uint8), "v/masks/a.png")
     assert "void" in refused(capsys, "deploy", "--data", "v", "--max-miou-drop", "1")
     assert "not a folder" in refused(capsys, "deploy", "-o", "d/a.png")
-
-
-def test_a_scored_image_is_known_under_another_name():
-    for n, name in enumerate(["train/a", "train/b", "val/c", "val/d"]):
-        save(street_scene((20, 30), n % 3), f"d/{name}.png")
-    roles = assign_roles("d", None, None)
-    assert {s.image.name for s in roles.calibration.samples + roles.choice.samples} == {"b.png"}
-    assert (
-        "uses them too"
-        in assign_roles("d", None, Path("d/val").resolve()).describe()["Calibration"]
-    )
-
-
-@given(st.integers(1, 700))
-def test_one_split_is_divided_where_it_can_be(count):
-    samples = tuple(Sample(Path(f"{n}.png"), None) for n in range(count))
-    roles = assign_roles(Dataset(Path("absent"), None, samples), None, None)
-    used = {*roles.calibration.samples, *roles.choice.samples}
-    assert used.isdisjoint(roles.score.samples) == (count >= 4)
-    assert ("uses them too" in roles.describe()["Choice"]) == (count < 4)
-    assert 2 * len(roles.score.samples) >= count

@@ -2,8 +2,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from pidnet_deploy import PidnetError
@@ -12,11 +10,9 @@ from pidnet_deploy.artifacts.classes import (
     CAMVID_AUTHORS,
     CITYSCAPES,
     default_classes,
-    read_classes,
 )
 from pidnet_deploy.data.labels import VOID, LabelReader, discover_classes
 from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.confusion import Confusion
 from tests.support import save
 
 IMAGE = np.zeros((2, 2, 3), np.uint8)
@@ -25,7 +21,7 @@ IDS = np.array([[0, 1], [2, 255]], np.uint8)
 
 def labels(root, classes, split=None):
     dataset = open_dataset(root, split)
-    return LabelReader(dataset, classes).read(dataset.samples[0].mask).ravel().tolist()
+    return LabelReader(dataset, classes).read(dataset.samples[0].annotation).ravel().tolist()
 
 
 def test_cityscapes_ids_become_train_ids():
@@ -91,7 +87,7 @@ def test_255_is_the_foreground_only_where_every_mask_is_binary():
     assert labels("d", default_classes(2)) == [0, VOID, VOID, 0]
 
 
-def test_a_users_own_colours_count_although_the_names_are_camvids():
+def test_a_users_own_colours_win_over_camvids_for_the_same_names():
     own = {name: (index, 9, 9) for index, name in enumerate(CAMVID)} | {"sky": CAMVID["sky"]}
     save(IMAGE, "d/images/a.png")
     save(np.array([[own["sky"], own["road"]], [own["car"], (0, 0, 0)]], np.uint8), "d/masks/a.png")
@@ -109,7 +105,7 @@ def test_classes_are_discovered_as_the_bench_would_read_them():
             discover_classes(open_dataset("d"))
 
 
-def test_the_file_at_fault_is_named():
+def test_a_bad_or_missing_mask_is_named():
     save(IMAGE, "d/images/val/a.png")
     save(IDS + 7, "d/masks/val/a.png")
     with pytest.raises(PidnetError, match=r"a\.png has the id 6"):
@@ -117,62 +113,3 @@ def test_the_file_at_fault_is_named():
     save(IMAGE, "d/images/val/b.png")
     with pytest.raises(PidnetError, match=r"b\.png has no mask"):
         open_dataset("d")
-
-
-def test_splits():
-    save(IMAGE, "d/train/a.png")
-    assert (open_dataset("d").split, open_dataset("d").labelled) == ("train", False)
-    save(IMAGE, "d/test/a.png")
-    with pytest.raises(PidnetError, match="choose with --split from train, test"):
-        open_dataset("d")
-    save(IMAGE, "d/valid/a.png")
-    assert open_dataset("d").split == "valid"
-    with pytest.raises(PidnetError, match="leave --split out"):
-        open_dataset("d/train", "val")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "road\ntraffic light\nzone 2\n",
-        "\ufeffroad \r\n\r\ntraffic light\rzone 2",
-        'name;r;g;b\nroad;1;2;3\n"traffic light";4;5;6\n;;;\nzone 2;7;8;9\n',
-        "# colours\n1 2 3\troad\n4 5 6\ttraffic light\n7 8 9\tzone 2\n",
-        "B,G,R,Class Name,note\n3,2,1.0,road,\n6,5,4,traffic light,x\n9,8,7,zone 2,\n",
-        "id,name\n2,zone 2\n0,road\n1,traffic light\n",
-    ],
-)
-def test_class_files(text):
-    Path("c.txt").write_text(text, encoding="utf-8", newline="")
-    classes = read_classes("c.txt", 3)
-    assert [*classes] == ["road", "traffic light", "zone 2"]
-    assert (classes["road"] == (1, 2, 3)) == ("9" in text)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("a\nb", "lists 2"),
-        ("a\nb\nA", "twice"),
-        ("1 a\n2 b\n3 c", "from 0"),
-        ("a,1,2,300\nb,1,2,3\nc,1,2,3", "255"),
-        ("a,1,2,3\nb,1,2\nc,1,2,3", "b,1,2'"),
-        ("name,r,g,b\na,1,n/a,3", "n/a"),
-    ],
-)
-def test_bad_class_files(text, cause):
-    Path("c.txt").write_text(text)
-    with pytest.raises(PidnetError, match=cause):
-        read_classes("c.txt", 3)
-
-
-@given(st.lists(st.tuples(st.integers(VOID, 3), st.integers(0, 3)), min_size=1, max_size=30))
-def test_miou_leaves_out_void_pixels_and_absent_classes(pixels):
-    truth, guess = np.array(pixels).T
-    confusion = Confusion(6)
-    confusion.add(truth.astype(np.int16), guess.astype(np.uint8))
-    kept = [(t, g) for t, g in pixels if t != VOID]
-    scores = [
-        100 * kept.count((c, c)) / sum(c in pair for pair in kept) for c in {c for c, _ in kept}
-    ]
-    assert confusion.miou() == (pytest.approx(np.mean(scores)) if kept else None)

@@ -1,0 +1,76 @@
+"""The speed and the memory of a `Segmenter`."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+import numpy as np
+
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.predictors import Runner
+from pidnet_deploy.evaluation.results import Measurements
+from pidnet_deploy.evaluation.timing import Latency, measure, measure_fps
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.runtime.base import PHASES, PhaseTimer
+from pidnet_deploy.runtime.segmenter import Segmenter
+
+
+def time_predict(
+    runners: Sequence[Runner], images: Sequence[Pixels], seconds: float
+) -> list[Latency]:
+    """Return each runner's latency of `predict()`. They take turns, on the same images."""
+
+    def call(runner: Runner) -> Callable[[], object]:
+        frames = cycle(images)
+        return lambda: runner.segmenter.predict(next(frames))
+
+    return [*measure({runner: call(runner) for runner in runners}, seconds).values()]
+
+
+def time_stream(
+    segmenter: Segmenter, images: Sequence[Pixels], seconds: float, latency: Latency
+) -> tuple[float, bool]:
+    """Return the frames a second of `stream()`, and whether the machine was busy."""
+    batch, calls = segmenter.card.batch or 1, max(8, int(1000 * seconds / latency.p50))
+    return measure_fps(
+        lambda frames: deque(segmenter.stream(frames), 0), images, calls * batch, warm_up=4 * batch
+    )
+
+
+def measure_performance(
+    runners: Sequence[Runner], images: Sequence[Pixels], seconds: float, progress: bool
+) -> list[Measurements]:
+    """Measure each runner's latency, the time of its phases, and its memory."""
+    results = []
+    with bar("Timing", progress, total=1 + len(runners), unit="step") as steps:
+        latencies = time_predict(runners, images, seconds)
+        steps.update()
+        for runner, latency in zip(runners, latencies, strict=True):
+            segmenter = runner.segmenter
+            used = {k: getattr(segmenter, k) for k in ("backend", "device", "precision", "threads")}
+            model = {"model": os.fspath(runner.model), "variant": segmenter.card.variant}
+            measured = Measurements(
+                **used,
+                image_size=(images[0].shape[0], images[0].shape[1]),
+                latency_ms=latency,
+                fps=1000 / latency.p50,
+                phases_ms=_time_phases(segmenter, images, max(3, latency.calls // 5)),
+                memory=footprint(images[0], {**used, **model, "size": segmenter.size}),
+                machine=this_machine(segmenter.device),
+            )
+            results.append(measured)
+            steps.update()
+    return results
+
+
+def _time_phases(segmenter: Segmenter, images: Sequence[Pixels], calls: int) -> dict[str, float]:
+    """Time the phases in separate calls, because on a GPU it means synchronising after each."""
+    runs = []
+    for image in islice(cycle(images), calls):
+        timer = PhaseTimer()
+        segmenter.predict(image, timer=timer)
+        runs.append(timer.seconds)
+    return {phase: 1000 * float(np.median([run[phase] for run in runs])) for phase in PHASES}

@@ -1,0 +1,162 @@
+"""Reading videos and streams, and writing overlay video."""
+
+import re
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pidnet_deploy import Segmenter
+from pidnet_deploy.prediction import video
+from pidnet_deploy.prediction.sources import Source
+from tests.prediction.helpers import listing, play, predict
+from tests.support import record
+
+VTEST = Path("/usr/share/doc/opencv-doc/examples/data/vtest.avi")
+SDP = "v=0\r\ns=camera\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\n"
+
+
+def packets(h264):
+    """Yield each NAL unit as one RTP packet, framed for RTSP's own connection."""
+    frame = 0
+    for number, unit in enumerate(re.split(b"\0?\0\0\1", h264)[1:]):
+        picture = unit[0] & 31 in (1, 5)
+        packet = struct.pack("!BBHII", 0x80, 96 | picture << 7, number, 3600 * frame, 1) + unit
+        yield struct.pack("!cBH", b"$", 0, len(packet)) + packet
+        frame += picture
+
+
+def serve(listener, h264):
+    connection, _ = listener.accept()
+    with connection, connection.makefile("rb") as lines:
+        transport = ""
+        while request := b"".join(iter(lambda: lines.readline().strip(b"\r\n") + b"\n", b"\n")):
+            method, text = request.split()[0], request.decode()
+            sequence = re.search(r"CSeq: \d+", text)[0]
+            head, body = f"RTSP/1.0 200 OK\r\n{sequence}\r\nSession: 1\r\n", ""
+            if method == b"DESCRIBE":
+                head, body = f"{head}Content-Length: {len(SDP)}\r\n", SDP
+            if method == b"SETUP":
+                transport = re.search(r"Transport: .*", text)[0]
+                head += f"{transport}\r\n"
+            connection.sendall(f"{head}\r\n{body}".encode())
+            if method == b"PLAY" and "/TCP" in transport:
+                connection.sendall(b"".join(packets(h264)))
+
+
+def test_a_camera_behind_nat_is_read_over_tcp(monkeypatch):
+    monkeypatch.setattr(video, "_TIMEOUT_SECONDS", 3)
+    h264 = Path(record("camera.h264", 150)).read_bytes()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        listener.settimeout(10)
+        thread.submit(serve, listener, h264)
+        address = f"rtsp://127.0.0.1:{listener.getsockname()[1]}/camera"
+        reader = video.VideoReader(Source("stream", address, Path("stream")))
+        with closing(reader.frames()) as frames:
+            assert [frame.pixels.shape for frame in islice(frames, 5)] == [(48, 64, 3)] * 5
+
+
+def test_tags_that_are_not_utf_8_do_not_stop_a_video():
+    file = Path(record("a.mkv", 3))
+    file.write_bytes(file.read_bytes().replace(b"Lavf", b"\xe9\xff\xe9\xff"))
+    assert len([*video.VideoReader(Source("video", str(file), file)).frames()]) == 3
+
+
+def test_joined_recordings_keep_their_length(small_onnx):
+    Path("twice.ts").write_bytes(2 * Path(record("once.ts", 10)).read_bytes())
+    assert predict(small_onnx, "twice.ts", "--overlay") == 0
+    assert [round(25 * time) for time, _ in play("predictions/twice.overlay.mp4")] == [*range(20)]
+
+
+def test_a_video_keeps_its_frames_times_and_colours(small_onnx):
+    times = [0, 1, 2, 5, 6, 12]
+    frames = play(record("clip.mkv", 6, (49, 65), times=times))
+    assert predict(small_onnx, "clip.mkv", "--overlay") == 0
+    overlays = play("predictions/clip.overlay.mp4")
+    assert [round(25 * time) for time, _ in overlays] == times
+    with Segmenter(small_onnx) as segmenter:
+        for n, ((_, frame), (_, overlay)) in enumerate(zip(frames, overlays, strict=True)):
+            result = segmenter.predict(frame)
+            assert np.array_equal(Image.open(f"predictions/clip.masks/{n:06}.png"), result.mask)
+            assert np.abs((overlay[:49, :65] - result.overlay().astype(int)).mean((0, 1))).max() < 3
+
+
+def test_a_phones_video_is_turned_upright(small_onnx):
+    [(_, stored)] = play(record("phone.mp4", 1, rotation=-90))
+    assert predict(small_onnx, "phone.mp4") == 0
+    with Segmenter(small_onnx) as segmenter:
+        upright = segmenter.predict(np.rot90(stored, -1)).mask
+    assert np.array_equal(Image.open("predictions/phone.masks/000000.png"), upright)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.avi", "mpeg4"), ("a.mkv", "mpeg4"), ("a.mp4", "mpeg4")]
+)
+def test_a_cut_off_video_is_reported_and_its_frames_kept(small_onnx, capsys, name, codec):
+    data = Path(record(name, 150, codec=codec, options={"movflags": "faststart"})).read_bytes()
+    Path(name).write_bytes(data[: len(data) // 2])
+    assert predict(small_onnx, name, "--overlay") == 2
+    assert name in capsys.readouterr().err
+    assert 10 < len(play("predictions/a.overlay.mp4")) == len(listing("predictions/a.masks")) < 150
+
+
+@pytest.mark.skipif(not VTEST.exists(), reason="needs Debian's opencv-doc")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_real_video_that_is_interrupted(packaged_onnx, stop):
+    program = Path(sys.executable).with_name("pidnet-predict")
+    with subprocess.Popen([program, "--engine", packaged_onnx, VTEST, "--overlay"]) as process:
+        while not Path("predictions/vtest.masks/000020.png").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(stop)
+    masks = [np.asarray(Image.open(file)) for file in Path("predictions/vtest.masks").glob("*.png")]
+    assert {mask.shape for mask in masks} == {(576, 768)}
+    if stop == signal.SIGKILL:
+        assert not Path("predictions/vtest.overlay.mp4").exists()
+    else:
+        assert process.returncode == 130
+        assert (
+            20 <= len(masks) - 1 <= len(play("predictions/vtest.overlay.mp4")) <= len(masks) < 795
+        )
+        assert not [name for name in listing() if "partial" in name]
+
+
+def test_a_live_source_drops_frames_and_counts_them(packaged_onnx, capsys):
+    data = Path(record("live.ts", 200, codec="mpeg2video")).read_bytes()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def send():
+            with server.accept()[0] as connection:
+                connection.sendall(data)
+
+        threading.Thread(target=send, daemon=True).start()
+        address = f"tcp://user:secret@127.0.0.1:{server.getsockname()[1]}"
+        assert predict(packaged_onnx, address) == 0
+    masks = listing("predictions/stream.masks")
+    assert masks[-1] == "000199.png"
+    assert f"Dropped {200 - len(masks)} frames" in capsys.readouterr().out
+    assert len(masks) < 200
+    assert "secret" not in str(Source("stream", address, Path()))
+
+
+def test_a_playlist_file_reaches_no_server(small_onnx):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
+        Path("a.m3u8").write_text(
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n"
+        )
+        assert predict(small_onnx, "a.m3u8") == 2
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
