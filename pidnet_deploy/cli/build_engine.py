@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             metavar="[Nx]HxW",
             help=f"the {meaning} input of a dynamic file",
         )
-    add("--workspace", dest="workspace_mib", type=int, metavar="MIB", help="scratch for one layer")
+    add("--workspace", type=int, metavar="MIB", help="the most scratch memory for one layer")
     add("--device", metavar="N", help="the GPU to build for (default: 0)")
     add("--timing-cache", metavar="FILE", help="default: one in the cache folder")
     add("--rtx", action="store_true", help="use TensorRT-RTX although TensorRT is installed too")
@@ -63,6 +63,7 @@ def _only_onnx_file() -> Path:
 
 def _build(arguments: Namespace) -> int:
     options = dict(vars(arguments))
+    options["workspace_mib"] = options.pop("workspace")
     source, file, cpu = map(options.pop, ("onnx", "file", "cpu"))
     if cpu and any(options.values()):
         raise PidnetError(

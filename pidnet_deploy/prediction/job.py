@@ -40,29 +40,26 @@ class Job:
         self._counts = {"image": 0, "frame": 0}
         self._live, self._dropped = False, 0  # whether any source is live, and its skipped frames
         self.written: list[Path] = []  # the first few files
-        self._seconds = 0.0  # from the first mask to the last file
-        self._started: float | None = None
+        self._started = 0.0  # the time of the first mask
 
     def run(self, sources: Sequence[Source]) -> None:
         """Write every input's files. The counts hold even if this is interrupted."""
         targets, self._live = self.outputs.targets(sources), any(s.live for s in sources)
-        try:
-            self._run_images([target for target in targets if target.source.kind == "image"])
-            for target in targets:
-                if target.source.kind != "image":
-                    try:
-                        self._run_video(target)
-                    except SourceError as error:
-                        self.on_error(error)
-        finally:
-            self._seconds = time.perf_counter() - self._started if self._started else 0
+        self._run_images([target for target in targets if target.source.kind == "image"])
+        for target in targets:
+            if target.source.kind != "image":
+                try:
+                    self._run_video(target)
+                except SourceError as error:
+                    self.on_error(error)
 
     def finish(self) -> str:
         """Make sure that the legend is written, and return the lines that summarise the run."""
         if not self.written:
             return ""
+        seconds = time.perf_counter() - self._started
         self.outputs.write_legend()
-        figures = self._counts, self._seconds, self._dropped if self._live else None
+        figures = self._counts, seconds, self._dropped if self._live else None
         return prediction_summary(self.segmenter, *figures, self.written, self.outputs.legend)
 
     def _run_images(self, targets: list[Target]) -> None:
