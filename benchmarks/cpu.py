@@ -24,11 +24,11 @@ from pidnet_deploy import PidnetError, export_onnx, load_model
 from pidnet_deploy.artifacts.card import Size, format_size
 from pidnet_deploy.core.errors import require
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
-from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.memory import measure_memory
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.images import to_pixels
 
@@ -116,7 +116,7 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
 
     card = load_model(weights, variant).card
     if (variant, size) == ("s", CAMVID_SIZE):
-        examples = [(e.image, e.labels) for e in Cases(open_dataset(data / "camvid"), card, size)]
+        examples = [(e.image, e.labels) for e in EvalSet(open_dataset(data / "camvid"), card, size)]
         frame = examples[0][0]
     else:
         files = every_nth_file(data / "camvid" / "val", CHECKED_IMAGES)
@@ -143,7 +143,7 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
         latency, fps = latencies[key], 1000 / latencies[key].p50
         if hasattr(segment, "stream"):
             fps = measure_fps(segment.stream, [frame], max(6, int(1.5 * fps)))
-        memory = footprint(frame, pipeline.options, f"benchmarks.peers:{pipeline.opener}")
+        memory = measure_memory(frame, pipeline.options, f"benchmarks.peers:{pipeline.opener}")
         if memory.failure:
             raise RuntimeError(memory.failure)
         entries[key] |= {"latency_ms": latency, "fps": fps, "memory": memory}

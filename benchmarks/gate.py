@@ -17,10 +17,10 @@ from pidnet_deploy import Segmenter, export_onnx, load_model
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.budget import Budget
-from pidnet_deploy.evaluation.cases import Case, Cases
 from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
+from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 
 SIZE = (360, 480)
 SMALLER = ((328, 440), (296, 400), (272, 360))
@@ -28,7 +28,7 @@ FRAMES = (2, 4, 12, 40)
 GATE = Budget(max_miou_drop=0.5).gate("int8", [*CAMVID], labels_decide=True)
 
 
-def masks(examples: list[Case], model: object, **options: object) -> list[Prediction]:
+def masks(examples: list[EvalImage], model: object, **options: object) -> list[Prediction]:
     with Segmenter(model, **options) as segmenter:
         return [Prediction(result.mask) for result in segmenter.stream(e.image for e in examples)]
 
@@ -42,7 +42,7 @@ def compare(card: Card, images: list[tuple]) -> Comparison:
 
 def rows(name: str, weights: str, data: Path, work: Path) -> Iterator[list[str]]:
     card = load_model(weights).card
-    examples = [*Cases(open_dataset(data / "camvid"), card, SIZE)]
+    examples = [*EvalSet(open_dataset(data / "camvid"), card, SIZE)]
     int8 = export_onnx(weights, work / "s.onnx", size=SIZE, precision="int8", calib=data / "camvid")
     engines = {"INT8": masks(examples, int8)}
     engines |= {f"{h}x{w}": masks(examples, weights, size=(h, w)) for h, w in SMALLER}

@@ -23,8 +23,8 @@ from benchmarks import gpu_peers, peers
 from benchmarks.gpu_headline import AUTHORS, OURS, compiled
 from pidnet_deploy import CheckError, Segmenter, build_engine, export_onnx, load_model
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.memory import measure_memory
 from pidnet_deploy.evaluation.timing import measure
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.images import to_pixels
@@ -163,7 +163,7 @@ class Stage:
 
     def profile(self) -> None:
         """Measure a new process, and last each kernel: the profiler slows all that follows it."""
-        self.record(warm_process=footprint(self.frame, self.options))
+        self.record(warm_process=measure_memory(self.frame, self.options))
         with open_gpu(0).current():
             self.record(kernels_us=profile(self.launch_network()))
 

@@ -26,7 +26,7 @@ from benchmarks.idle import measure
 from pidnet_deploy import Segmenter, build_cpu_engine, export_onnx
 from pidnet_deploy.artifacts.card import Size, format_size
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.evaluation.footprint import footprint
+from pidnet_deploy.evaluation.memory import measure_memory
 from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.prediction.video import Frame, VideoReader, VideoWriter
@@ -180,7 +180,7 @@ def growth(data: Path) -> Table:
         image = frame(data, size)
         with Segmenter(dynamic) as segmenter:
             seconds = measure({"": partial(segmenter.predict, image)}, 0, 1)[""].p50 / 1000
-        mib = footprint(image, {"model": str(dynamic)}).host_mib
+        mib = measure_memory(image, {"model": str(dynamic)}).host_mib
         rows.append(
             [f"One {format_size(size)} image, at its own size", f"{seconds:.2f}", f"{mib:.0f}"]
         )

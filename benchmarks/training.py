@@ -20,7 +20,7 @@ from benchmarks import peers, publish
 from benchmarks.idle import measure
 from benchmarks.interfaces import command
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.batches import Batches
@@ -54,7 +54,7 @@ def authors_way(camvid: Path) -> Callable[[], object]:
 
     def item() -> list[np.ndarray]:
         sample, scale = next(samples), rng.uniform(0.5, 2)
-        image, ids = cv2.imread(str(sample.image)), cv2.imread(str(sample.mask), 0)
+        image, ids = cv2.imread(str(sample.image)), cv2.imread(str(sample.annotation.path), 0)
         edges = cv2.dilate(cv2.Canny(ids, 0.1, 0.2), np.ones((4, 4), np.uint8))
         parts, corner = [], rng.random(2)
         for array, fill, how in ((image, 0, 1), (ids, VOID, 0), (edges, 0, 0)):

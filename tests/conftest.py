@@ -10,7 +10,7 @@ from hypothesis import settings
 from pidnet_deploy import PidnetError, build_engine, export_onnx
 from pidnet_deploy.core.errors import NO_TELEMETRY
 from pidnet_deploy.evaluation import bench, performance, timing
-from pidnet_deploy.evaluation.footprint import Footprint
+from pidnet_deploy.evaluation.memory import MemoryUse
 from pidnet_deploy.evaluation.timing import Latency
 from pidnet_deploy.runtime.gpu.driver import count_gpus
 
@@ -62,7 +62,7 @@ def untimed(monkeypatch):
     """Leave out the bench's timing and its new processes, for tests of its verdict."""
     latency = Latency.of([1.0])
     monkeypatch.setattr(performance, "measure", lambda calls, _: dict.fromkeys(calls, latency))
-    monkeypatch.setattr(performance, "footprint", lambda *_: Footprint(None, None, None))
+    monkeypatch.setattr(performance, "measure_memory", lambda *_: MemoryUse(None, None, None))
     monkeypatch.setattr(performance, "_time_phases", lambda *_: {})
     monkeypatch.setattr(bench, "time_stream", lambda *_: (1.0, False))
 

@@ -19,10 +19,10 @@ from typing import Any, NoReturn, get_args
 from pidnet_deploy.artifacts.card import PACKAGED, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
-from pidnet_deploy.models.variants import VARIANTS
+from pidnet_deploy.models.registry import preset_names
 from pidnet_deploy.runtime.select import BACKENDS
 
-VARIANT_NAMES = f"{{{','.join(VARIANTS)}}}"
+VARIANT_NAMES = f"{{{','.join(preset_names())}}}"
 _CLEAN_UP_SECONDS = 2
 
 

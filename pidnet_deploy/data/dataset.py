@@ -86,7 +86,7 @@ class Dataset:
         return sha256("\n".join(lines).encode())
 
 
-def spread(items: Sequence[Item], limit: int) -> list[Item]:
+def evenly_spaced(items: Sequence[Item], limit: int) -> list[Item]:
     """Take up to `limit` items at even intervals, since neighbouring video frames are alike."""
     count = min(len(items), limit)
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]

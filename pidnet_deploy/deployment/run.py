@@ -14,7 +14,7 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, output_folder, output_path, printable, write_bytes
 from pidnet_deploy.core.limits import check_threads, checked_size
 from pidnet_deploy.core.workers import usable_cores
-from pidnet_deploy.data.survey import survey
+from pidnet_deploy.data.stats import scan_split
 from pidnet_deploy.deployment import old_engines
 from pidnet_deploy.deployment.candidates import CandidateBuilder
 from pidnet_deploy.deployment.result_cache import ResultCache
@@ -22,7 +22,7 @@ from pidnet_deploy.deployment.selector import Selector
 from pidnet_deploy.deployment.splits import DataSplits, divide_data
 from pidnet_deploy.evaluation.bench import BUSY_NOTE
 from pidnet_deploy.evaluation.budget import NO_LABELS, Budget, ClassDrops
-from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.results import DeployResult
 from pidnet_deploy.evaluation.timing import check_seconds
@@ -90,7 +90,7 @@ def deploy(
     if against is not None:
         old_engines.check_against_is_safe(out, card, against)
     labels_decide = labelled and (max_miou_drop is not None or against is not None)
-    names = Cases(splits.final, card, DEFAULT_SIZE).names
+    names = EvalSet(splits.final, card, DEFAULT_SIZE).names
     gate = budget.gate("int8", names, labels_decide=labels_decide)
     usual_size = _check_data(splits, card, budget, threads or usable_cores())
     sizes = sizes or [card.size or usual_size]
@@ -170,11 +170,11 @@ def _check_headers(splits: DataSplits) -> None:
 def _check_data(splits: DataSplits, card: Card, budget: Budget, threads: int) -> Size:
     """Decode every image and its labels before the work starts. Return the most common size."""
     if splits.calibration:
-        survey(splits.calibration.samples, None, threads, progress=False)
+        scan_split(splits.calibration.samples, None, threads, progress=False)
     sizes = Counter[Size]()
     for data in filter(None, (splits.selection, splits.final)):
-        reader = Cases(data, card, DEFAULT_SIZE).reader
-        stats = survey(data.samples, reader, threads, progress=False)
+        reader = EvalSet(data, card, DEFAULT_SIZE).reader
+        stats = scan_split(data.samples, reader, threads, progress=False)
         sizes += stats.sizes
         if reader and not stats.pixels.any():
             raise PidnetError(f"every pixel is void in the masks of {data.describe()}")

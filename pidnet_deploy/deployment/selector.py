@@ -17,8 +17,8 @@ from pidnet_deploy.deployment.splits import DataSplits, fingerprint
 from pidnet_deploy.evaluation import predictors
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.budget import Budget
-from pidnet_deploy.evaluation.cases import Cases
 from pidnet_deploy.evaluation.comparison import Comparator, Comparison, compare
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.label_check import LabelsDoNotFitError, check_labels
 from pidnet_deploy.evaluation.performance import time_predict
@@ -61,7 +61,7 @@ class Selector:
     def measure_baseline(self, sizes: Sequence[Size], device: str, budget: Budget) -> None:
         """Score the baseline at each size, and keep the best. Refuse labels that do not fit it."""
         data, largest = self.splits.selection, max(sizes)
-        self._examples = examples = Cases(data, self.card, largest, _DECODED_BYTES)
+        self._examples = examples = EvalSet(data, self.card, largest, _DECODED_BYTES)
         self._selection_key = self._key, fingerprint(data), largest
         rows = {}
         for size in sizes:  # a model of --against may run at its own size instead

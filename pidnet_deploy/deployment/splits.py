@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, printable, read_bytes, sha256
-from pidnet_deploy.data.dataset import Dataset, Sample, spread
-from pidnet_deploy.data.layouts import find_splits, open_calibration, open_dataset
+from pidnet_deploy.data.dataset import Dataset, Sample, evenly_spaced
+from pidnet_deploy.data.reader import find_splits, open_calibration, open_dataset
 
 _MAX_IMAGES = 100  # for calibration, and as many again for selection
 _MIN_TO_DIVIDE = 4
@@ -57,9 +57,9 @@ def divide_data(data: PathLike | None, split: str | None, calib: PathLike | None
         rest, final = final.subset(final.samples[:half]), final.subset(final.samples[half:])
     if calibration:
         unseen = _excluding(calibration.samples, final) or calibration.samples
-        selection = rest.subset(spread(rest.samples, _MAX_IMAGES))
-        return DataSplits(calibration.subset(spread(unseen, _MAX_IMAGES)), selection, final)
-    both = spread(rest.samples, 2 * _MAX_IMAGES)
+        selection = rest.subset(evenly_spaced(rest.samples, _MAX_IMAGES))
+        return DataSplits(calibration.subset(evenly_spaced(unseen, _MAX_IMAGES)), selection, final)
+    both = evenly_spaced(rest.samples, 2 * _MAX_IMAGES)
     return DataSplits(rest.subset(both[::2]), rest.subset(both[1::2] or both), final)
 
 

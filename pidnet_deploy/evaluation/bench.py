@@ -15,18 +15,18 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path, output_path, printable, replacing
 from pidnet_deploy.core.limits import checked_size
 from pidnet_deploy.data.dataset import Dataset
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation import predictors
 from pidnet_deploy.evaluation.budget import NO_LABELS, Budget, ClassDrops
-from pidnet_deploy.evaluation.cases import DRAWN_SCENE, Cases
 from pidnet_deploy.evaluation.comparison import Observer, Predictor, compare
+from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalSet
 from pidnet_deploy.evaluation.gate import GATES, Gate
 from pidnet_deploy.evaluation.label_check import check_labels
-from pidnet_deploy.evaluation.output_check import check_onnx_output
+from pidnet_deploy.evaluation.onnx_check import check_onnx_output
 from pidnet_deploy.evaluation.performance import measure_performance, time_stream
 from pidnet_deploy.evaluation.predictors import Baseline, MultiScale, Runner
 from pidnet_deploy.evaluation.results import Measurements, Report
-from pidnet_deploy.evaluation.saved import BaselineWriter, SavedBaseline
+from pidnet_deploy.evaluation.saved_baseline import BaselineWriter, SavedBaseline
 from pidnet_deploy.evaluation.submission import Submission
 from pidnet_deploy.evaluation.timing import check_seconds
 from pidnet_deploy.runtime.segmenter import Segmenter
@@ -118,7 +118,7 @@ class _Bench:
         self._segmenter, self._card = self.engine.segmenter, self.engine.segmenter.card
         self._size = checked_size(self.baseline_size) if self.baseline_size else self.engine.size
         usual_size = self._card.plan.usual[1:] if self._card.plan else DEFAULT_SIZE
-        self._examples = Cases(self.dataset, self._card, self._size or usual_size)
+        self._examples = EvalSet(self.dataset, self._card, self._size or usual_size)
         self.budget.gate("fp32", self._examples.names)  # refuses an unknown class before the work
         self._baseline_name = "PyTorch" if self.against is None else "the baseline"
         self._runners = [self.engine]  # and the baseline, unless that is a saved one

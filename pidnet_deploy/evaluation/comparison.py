@@ -15,8 +15,8 @@ from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.core.errors import CheckError
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.data.labels import Labels
-from pidnet_deploy.evaluation.cases import Case, Cases
 from pidnet_deploy.evaluation.confusion import Confusion, Counts, count_pixels
+from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 from pidnet_deploy.evaluation.interval import DropInterval
 from pidnet_deploy.evaluation.label_check import check_class_order
 from pidnet_deploy.imaging.images import Mask
@@ -39,14 +39,14 @@ class Predictor(Protocol):
 
     size: Size | None  # of the network's input; None is each image's own
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Return the mask in the engine's class ids, at the image's size."""
 
 
 class Observer(Protocol):
     """Is shown both predictions for every image, to store or to draw them."""
 
-    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+    def add(self, example: EvalImage, engine: Prediction, baseline: Prediction) -> None:
         """Take one image."""
 
 
@@ -82,7 +82,7 @@ class LogitErrors:
     """Sums the differences between an engine's logits and its baseline's, over images.
 
     Adding one number to every class changes no mask, so each cell is measured from its median over
-    the classes. Unlike the mean, that does not spread one class's error to the others.
+    the classes. Unlike the mean, that does not evenly_spaced one class's error to the others.
     """
 
     def __init__(self, classes: int) -> None:
@@ -195,7 +195,7 @@ class Comparator:
 
 
 def compare(
-    examples: Cases,
+    examples: EvalSet,
     engine: Predictor,
     baseline: Predictor,
     observers: Sequence[Observer] = (),

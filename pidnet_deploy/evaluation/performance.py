@@ -8,8 +8,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from pidnet_deploy.core.progress import bar
-from pidnet_deploy.evaluation.footprint import footprint
 from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.evaluation.memory import measure_memory
 from pidnet_deploy.evaluation.predictors import Runner
 from pidnet_deploy.evaluation.results import Measurements
 from pidnet_deploy.evaluation.timing import Latency, measure, measure_fps
@@ -58,7 +58,7 @@ def measure_performance(
                 latency_ms=latency,
                 fps=1000 / latency.p50,
                 phases_ms=_time_phases(segmenter, images, max(3, latency.calls // 5)),
-                memory=footprint(images[0], {**used, **model, "size": segmenter.size}),
+                memory=measure_memory(images[0], {**used, **model, "size": segmenter.size}),
                 machine=this_machine(segmenter.device),
             )
             results.append(measured)

@@ -14,8 +14,8 @@ from pidnet_deploy.core.errors import PidnetError, install_hint, require
 from pidnet_deploy.core.files import PathLike, as_path, kind_of
 from pidnet_deploy.core.limits import check_size
 from pidnet_deploy.core.workers import Workers
-from pidnet_deploy.evaluation.cases import Case, Cases
 from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.models.named import find_original
@@ -29,7 +29,7 @@ class Runner:
         self.segmenter, self.model, self.size = segmenter, model, segmenter.size
         self.engine_ids = np.arange(len(segmenter.classes), dtype=np.uint8)  # of its own classes
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Get the mask as an application would, and the logits if they are to be compared."""
         logits = self.segmenter.logits(example.image) if example.with_logits else None
         return Prediction(self.segmenter.predict(example.image).mask, logits)
@@ -52,7 +52,7 @@ class Baseline(Runner):
                 self.close()
                 raise
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Return the mask, with the logits if the engine's should equal them."""
         image = example.image
         if not (self.same_weights and example.with_logits):
@@ -71,7 +71,7 @@ class MultiScale:
             raise PidnetError("--scales needs a checkpoint, or a file exported with --size dynamic")
         self.size, self._runner, self._scales, self._flip = runner.size, runner, scales, flip
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Return the averaged mask, with the logits of one plain call."""
         segmenter, (height, width, _) = self._runner.segmenter, example.image.shape
         aligned = segmenter.card.align_corners
@@ -92,7 +92,7 @@ class MultiScale:
 class CachedBaseline:
     """Runs a baseline once and closes it, so that a small device never holds two models."""
 
-    def __init__(self, baseline: Baseline, examples: Cases) -> None:
+    def __init__(self, baseline: Baseline, examples: EvalSet) -> None:
         self.size = baseline.size
         with closing(baseline):
             self._stored = [
@@ -100,7 +100,7 @@ class CachedBaseline:
                 for mask, logits in map(baseline.predict, examples)
             ]
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Return the stored prediction."""
         compressed, logits = self._stored[example.index]
         mask = np.frombuffer(zlib.decompress(compressed), np.uint8)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from pidnet_deploy.artifacts.card import Card, Precision, Size
 from pidnet_deploy.evaluation.comparison import Comparison
 from pidnet_deploy.evaluation.confusion import Confusion
-from pidnet_deploy.evaluation.footprint import Footprint
 from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.machine import Machine
+from pidnet_deploy.evaluation.memory import MemoryUse
 from pidnet_deploy.evaluation.timing import Latency
 
 SCHEMA_VERSION = 1  # rises when a field is removed or changes its meaning
@@ -30,7 +30,7 @@ class Measurements(Struct, kw_only=True):
     latency_ms: Latency  # an image in host memory to its mask in host memory
     fps: float  # one call after another
     phases_ms: dict[str, float]
-    memory: Footprint
+    memory: MemoryUse
     machine: Machine
     miou: float | None = None
     pixel_accuracy: float | None = None

@@ -11,8 +11,8 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import replacing
 from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
-from pidnet_deploy.evaluation.cases import Case
 from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.evaluation.examples import EvalImage
 
 
 class Submission:
@@ -31,7 +31,7 @@ class Submission:
         self._folder = folder
         self._ids = np.array([ids[canonical(name)] for name in card.classes], np.uint8)
 
-    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+    def add(self, example: EvalImage, engine: Prediction, baseline: Prediction) -> None:
         """Write the engine's mask."""
         assert example.file is not None
         with replacing(self._folder / f"{example.file.stem}.png") as file:

@@ -16,7 +16,8 @@ from pidnet_deploy.artifacts.classes import ClassList, rename_classes
 from pidnet_deploy.core.errors import PidnetError, choose, require
 from pidnet_deploy.core.files import PathLike, output_path, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
-from pidnet_deploy.data.layouts import Dataset, open_calibration
+from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from pidnet_deploy.artifacts.onnx_file import LOGITS
 from pidnet_deploy.core.errors import CheckError
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
 from pidnet_deploy.evaluation.gate import GATES
-from pidnet_deploy.evaluation.output_check import follows_from_logits
-from pidnet_deploy.evaluation.session import open_session
+from pidnet_deploy.evaluation.onnx_check import matches_logits, open_session
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.network import Network, normalise
 
@@ -38,7 +37,7 @@ def check_against(model: Network, graph: bytes, card: Card) -> float:
                 f" {'; '.join(failures)}; nothing was written"
             )
         last = outputs[card.output][-1], outputs[LOGITS][-1]
-        if card.output != "logits" and not follows_from_logits(*last, card.align_corners):
+        if card.output != "logits" and not matches_logits(*last, card.align_corners):
             raise CheckError(
                 f"the graph's {card.output} does not follow from its logits; nothing was written"
             )

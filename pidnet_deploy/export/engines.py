@@ -24,7 +24,8 @@ from pidnet_deploy.core.files import (
     sha256,
     write_bytes,
 )
-from pidnet_deploy.data.layouts import Dataset, open_calibration
+from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.export.profile import ShapeOption, resolve_profile
 from pidnet_deploy.models.named import remember
 from pidnet_deploy.runtime.gpu import trt

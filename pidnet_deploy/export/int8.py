@@ -19,10 +19,10 @@ from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.core.workers import Workers, usable_cores
-from pidnet_deploy.data.layouts import Dataset, Sample, spread
-from pidnet_deploy.evaluation.cases import Case, Cases
+from pidnet_deploy.data.dataset import Dataset, Sample, evenly_spaced
 from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Prediction
 from pidnet_deploy.evaluation.confusion import Confusion
+from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 from pidnet_deploy.evaluation.gate import GATES, Gate
 from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.export.blocks import conv_blocks, pooled_convs
@@ -44,8 +44,8 @@ def to_int8(
     model: onnx.ModelProto, card: Card, dataset: Dataset, *, tensorrt: bool, progress: bool
 ) -> tuple[onnx.ModelProto, Calibration]:
     """Quantise a graph that ends at the logits. Blocks stay in FP32 as far as the gate needs."""
-    samples = spread(dataset.samples, _MAX_IMAGES)
-    held_out = spread(samples[1:], min(len(samples) // 5 or 1, _MAX_HELD_OUT))
+    samples = evenly_spaced(dataset.samples, _MAX_IMAGES)
+    held_out = evenly_spaced(samples[1:], min(len(samples) // 5 or 1, _MAX_HELD_OUT))
     seen = [sample for sample in samples if sample not in held_out]
     with closing(bar("Calibrating", progress, seen, unit="image")) as shown:
         quantiser = Quantiser(model, _input_batches(shown, card))
@@ -106,13 +106,15 @@ class _HeldOutCheck:
     ) -> None:
         self._card = card
         images = tuple(Sample(sample.image, None) for sample in held_out or dataset.samples)
-        self._cases: Iterable[Case] = Cases(replace(dataset, samples=images), card, DEFAULT_SIZE)
+        self._cases: Iterable[EvalImage] = EvalSet(
+            replace(dataset, samples=images), card, DEFAULT_SIZE
+        )
         if not held_out:  # the only image was calibrated on, so its mirror image is used
             self._cases = [replace(case, image=case.image[:, ::-1].copy()) for case in self._cases]
         self._expected = [prediction for _, prediction in self._predict(model)]
         if dataset.labelled and len(held_out) >= _MIN_LABELLED:
             with suppress(PidnetError):  # labels are optional, and may be of other classes
-                cases = Cases(replace(dataset, samples=tuple(held_out)), card, DEFAULT_SIZE)
+                cases = EvalSet(replace(dataset, samples=tuple(held_out)), card, DEFAULT_SIZE)
                 scores = Confusion(len(card.classes))
                 for case, expected in zip(cases, self._expected, strict=True):
                     assert case.labels is not None
@@ -126,7 +128,7 @@ class _HeldOutCheck:
             comparator.add(found, expected, case.labels)
         return comparator.result()
 
-    def _predict(self, model: onnx.ModelProto) -> Iterator[tuple[Case, Prediction]]:
+    def _predict(self, model: onnx.ModelProto) -> Iterator[tuple[EvalImage, Prediction]]:
         cases, inputs = tee(self._cases)
         with _segmenter(model, self._card) as segmenter:
             results = segmenter.stream(case.image for case in inputs)
@@ -144,7 +146,7 @@ def _by_sensitivity(
     progress: bool,
 ) -> list[list[str]]:
     """Order the blocks by the error that each causes when it alone is quantised, worst first."""
-    images = [to_pixels(sample.image) for sample in spread(seen, _RANKING_IMAGES)]
+    images = [to_pixels(sample.image) for sample in evenly_spaced(seen, _RANKING_IMAGES)]
 
     def logits(graph: onnx.ModelProto) -> NDArray[np.float32]:
         with _segmenter(graph, card) as segmenter:

@@ -5,8 +5,8 @@ from msgspec import Struct
 from PIL import Image
 
 from pidnet_deploy.core.files import printable
-from pidnet_deploy.evaluation.cases import DRAWN_SCENE, Case
 from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalImage
 from pidnet_deploy.imaging.images import Pixels, encoded
 from pidnet_deploy.runtime.result import Result
 
@@ -31,7 +31,7 @@ class WorstImages:
     def __init__(self) -> None:
         self.worst: list[Difference] = []
 
-    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+    def add(self, example: EvalImage, engine: Prediction, baseline: Prediction) -> None:
         """Draw this image if it is among the worst so far."""
         differs, card = engine.mask != baseline.mask, example.card
         share = float(differs.mean())

@@ -17,9 +17,10 @@ from pidnet_deploy.artifacts.classes import read_classes
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.core.workers import Workers, usable_cores
+from pidnet_deploy.data.folders import class_folders
 from pidnet_deploy.data.labels import LabelReader, discover_classes
-from pidnet_deploy.data.layouts import class_folders
-from pidnet_deploy.data.survey import check_apart, survey, training_splits
+from pidnet_deploy.data.reader import training_splits
+from pidnet_deploy.data.stats import check_no_overlap, scan_split
 from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 from pidnet_deploy.imaging.mask import decode_mask
@@ -88,10 +89,10 @@ class Segmentation(Task):
         classes = read_classes(recipe.classes) if recipe.classes else discover_classes(both)
         self._reader = LabelReader(both, classes)
         seen, held = (
-            survey(samples, self._reader, usable_cores(), progress)
+            scan_split(samples, self._reader, usable_cores(), progress)
             for samples in (self._train, self._validation)
         )
-        check_apart(seen, held)
+        check_no_overlap(seen, held)
         for split, found in ((train, seen), (validation, held)):
             if not found.pixels.any():
                 raise PidnetError(f"every pixel is void in {split.describe()}")

@@ -11,7 +11,7 @@ import pytest
 from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
 from pidnet_deploy.artifacts.onnx_file import cut_at_logits, parse_model
 from pidnet_deploy.conversion.graph import relabel_opset
-from pidnet_deploy.data.layouts import open_calibration
+from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.export.int8 import to_int8
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import locate

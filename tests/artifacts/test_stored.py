@@ -13,7 +13,7 @@ import pytest
 
 from pidnet_deploy import Segmenter
 from pidnet_deploy.artifacts.card import parse_card
-from pidnet_deploy.evaluation.saved import SavedBaseline
+from pidnet_deploy.evaluation.saved_baseline import SavedBaseline
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -1,14 +1,14 @@
 import pytest
 
 from pidnet_deploy.cli import shell
-from pidnet_deploy.models.variants import VARIANTS
+from pidnet_deploy.models.registry import preset_names
 from tests.support import command, refused
 
 
 @pytest.mark.parametrize("name", ["export", "bench", "deploy", "predict", "train"])
 def test_help_lists_every_variant(name, capsys):
     assert command(name, "--help") == 0
-    assert f"--variant {{{','.join(VARIANTS)}}}" in capsys.readouterr().out
+    assert f"--variant {{{','.join(preset_names())}}}" in capsys.readouterr().out
 
 
 def test_class_limits_merge_over_every_use_of_the_option():

@@ -12,7 +12,7 @@ from pidnet_deploy.artifacts.classes import (
     default_classes,
 )
 from pidnet_deploy.data.labels import VOID, LabelReader, discover_classes
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.reader import open_dataset
 from tests.support import save
 
 IMAGE = np.zeros((2, 2, 3), np.uint8)

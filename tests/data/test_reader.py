@@ -9,11 +9,11 @@ from pidnet_deploy import PidnetError
 from pidnet_deploy.artifacts.classes import (
     default_classes,
 )
-from pidnet_deploy.data import layouts
-from pidnet_deploy.data.dataset import Sample, Split, spread
+from pidnet_deploy.data import reader
+from pidnet_deploy.data.dataset import Sample, Split, evenly_spaced
 from pidnet_deploy.data.labels import VOID, LabelReader
-from pidnet_deploy.data.layouts import open_dataset, training_splits
-from pidnet_deploy.data.survey import survey
+from pidnet_deploy.data.reader import open_dataset, training_splits
+from pidnet_deploy.data.stats import scan_split
 from tests.support import save
 
 IMAGE = np.zeros((2, 2, 3), np.uint8)
@@ -69,7 +69,7 @@ def test_a_list_wins_over_folders_for_the_same_split():
     for name in ("train/a", "val/b", "val/c"):
         save(IMAGE, f"d/{name}.png")
     Path("d/val.lst").write_text("val/c.png")
-    assert [*layouts.find_splits(Path("d"))] == ["train", "val"]
+    assert [*reader.find_splits(Path("d"))] == ["train", "val"]
     assert open_dataset("d").samples == (Sample(Path("d/val/c.png"), None),)
 
 
@@ -77,13 +77,13 @@ def test_a_new_format_needs_no_mask_files(monkeypatch):
     ids = SimpleNamespace(path=Path("d/all.json"), decode=lambda **_: (IDS.astype(np.int32), False))
     samples = [Sample(save(IMAGE + n, f"d/{n}.png"), ids) for n in range(3)]
     module = SimpleNamespace(find_splits=lambda root: {"all": Split(root, lambda _: samples)})
-    monkeypatch.setattr(layouts, "_FORMATS", (*layouts._FORMATS, module))
+    monkeypatch.setattr(reader, "_FORMATS", (*reader._FORMATS, module))
     train, validation = training_splits(Path("d"))
-    reader = LabelReader(train, default_classes(3))
-    assert reader.read_pair(validation.samples[0])[1].tolist() == [[0, 1], [2, VOID]]
-    stats = survey(train.samples, reader, threads=2, progress=False)
+    labels = LabelReader(train, default_classes(3))
+    assert labels.read_pair(validation.samples[0])[1].tolist() == [[0, 1], [2, VOID]]
+    stats = scan_split(train.samples, labels, threads=2, progress=False)
     assert (stats.pixels.tolist(), stats.sizes, len(stats.hashes)) == ([2, 2, 2], {(2, 2): 2}, 2)
 
 
 def test_evenly_spaced_items():
-    assert (spread(range(10), 2), spread(range(3), 8)) == ([2, 7], [0, 1, 2])
+    assert (evenly_spaced(range(10), 2), evenly_spaced(range(3), 8)) == ([2, 7], [0, 1, 2])

@@ -7,9 +7,9 @@ import pytest
 
 from pidnet_deploy import Segmenter, export_onnx, load_model, save_model
 from pidnet_deploy.artifacts.classes import CAMVID, CAMVID_AUTHORS
-from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.confusion import Confusion
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.imaging.scene import street_scene
 from tests.support import CPU_BACKENDS, command, damage, python, refused, save
 
@@ -26,7 +26,7 @@ def test_each_backend_scores_what_the_authors_code_does(shared, camvid_onnx, bac
     expected = json.loads((shared / "reference" / "camvid_s.json").read_text())
     with Segmenter(camvid_onnx, backend=backend, device="cpu") as segmenter:
         examples, scores = (
-            Cases(open_dataset(shared / "camvid"), segmenter.card, (1, 1)),
+            EvalSet(open_dataset(shared / "camvid"), segmenter.card, (1, 1)),
             Confusion(11),
         )
         for example in examples:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card, Weights
 from pidnet_deploy.evaluation.budget import Budget
-from pidnet_deploy.evaluation.cases import Cases
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction, compare
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.gate import GATES
 from pidnet_deploy.imaging.reference import bilinear
 
@@ -126,7 +126,7 @@ def test_logits_are_compared_only_between_models_of_one_size(size, has_logits):
         return SimpleNamespace(size=size, predict=lambda example: prediction)
 
     card = Card(variant="s", classes=NAMES, palette=[(0, 0, 0)] * 4, weights=Weights("w", ""))
-    seen, scenes = [], Cases(None, card, (16, 16))
+    seen, scenes = [], EvalSet(None, card, (16, 16))
     observer = SimpleNamespace(add=lambda _, a, b: seen.append((a.mask[0, 0], b.mask[0, 0])))
     result = compare(scenes, model((16, 16), 1), model(size, 2), [observer]).result()
     assert (seen, result.agreement, result.classes["c"].lost_pixels) == ([(1, 2)] * 4, 0, 1024)

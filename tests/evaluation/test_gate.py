@@ -10,11 +10,11 @@ import pytest
 from pidnet_deploy import CheckError, Segmenter, export_onnx, load_model, save_model
 from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.compiler.cpu.target import host
-from pidnet_deploy.data.layouts import open_dataset
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.budget import Budget
-from pidnet_deploy.evaluation.cases import Cases
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.gate import GATES
 from tests.damages import BICYCLIST, DAMAGES, PEDESTRIAN, Graph, lost_class
 from tests.support import command, refused, save
@@ -104,7 +104,7 @@ def test_a_saved_baseline_carries_the_logits(engines):
 def validation(shared, engines):
     """`validation(engine)(frames)` compares an engine with FP32 on some frames of CamVid val."""
     card = load_model("camvid").card
-    examples = [*Cases(open_dataset(shared / "camvid"), card, (1, 1))]
+    examples = [*EvalSet(open_dataset(shared / "camvid"), card, (1, 1))]
 
     def masks(model, **options):
         with Segmenter(model, device="cpu", **options) as segmenter:
@@ -205,7 +205,7 @@ def test_against_compares_with_another_model(engines, data, trained, camvid_onnx
 )
 def test_labels_that_do_not_fit_are_bad_input(engines, data, capsys, change, cause):
     card = load_model("camvid").card
-    for n, example in enumerate(Cases(open_dataset(data["labels"]), card, (1, 1))):
+    for n, example in enumerate(EvalSet(open_dataset(data["labels"]), card, (1, 1))):
         save(example.image, f"d/images/{n}.png")
         save(change(example.labels, np.random.default_rng(n)).astype(np.uint8), f"d/masks/{n}.png")
     assert cause in refused(capsys, "bench", "--engine", engines["fp32"], "--data", "d")

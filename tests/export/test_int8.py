@@ -17,11 +17,11 @@ from pidnet_deploy import Segmenter, build_engine, export_onnx, load_model
 from pidnet_deploy.artifacts.card import parse_card
 from pidnet_deploy.compiler.cpu.target import Target, host
 from pidnet_deploy.conversion.graph import UseDef
-from pidnet_deploy.data.layouts import open_dataset
-from pidnet_deploy.evaluation.cases import Cases
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
+from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.gate import GATES
-from pidnet_deploy.evaluation.session import open_session
+from pidnet_deploy.evaluation.onnx_check import open_session
 from pidnet_deploy.export import engines as build
 from pidnet_deploy.export import plan_builder as builder
 from pidnet_deploy.export.qdq import to_tensorrt_form
@@ -54,7 +54,7 @@ def assert_inside_the_gate(shared, camvid_onnx):
     """Compare with FP32 on CamVid's validation images, which calibration never saw."""
     dataset = open_dataset(shared / "camvid")
     with Segmenter(camvid_onnx, device="cpu") as exact:
-        cases = list(Cases(dataset, exact.card, (1, 1)))[::2]
+        cases = list(EvalSet(dataset, exact.card, (1, 1)))[::2]
         masks = [exact.predict(case.image).mask for case in cases]
 
     def check(segment):

@@ -22,7 +22,7 @@ from pidnet_deploy.artifacts.onnx_file import parse_model
 from pidnet_deploy.artifacts.plan import how_to_rebuild
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.core.files import sha256
-from pidnet_deploy.evaluation.session import open_session
+from pidnet_deploy.evaluation.onnx_check import open_session
 from pidnet_deploy.export import engines as build
 from pidnet_deploy.export import plan_builder as builder
 from pidnet_deploy.export.profile import resolve_profile

@@ -11,7 +11,7 @@ from pidnet_deploy.artifacts.onnx_file import LOGITS
 from pidnet_deploy.compiler.cpu.target import Target, host
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import rename
-from pidnet_deploy.evaluation.session import open_session
+from pidnet_deploy.evaluation.onnx_check import open_session
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.runtime.backends import native as engine
 from pidnet_deploy.runtime.base import PhaseTimer

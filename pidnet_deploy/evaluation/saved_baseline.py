@@ -20,8 +20,8 @@ from PIL import Image
 from pidnet_deploy.artifacts.card import Card, Size, Weights, format_size
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.limits import MAX_PIXELS
-from pidnet_deploy.evaluation.cases import DRAWN_SCENE, Case
 from pidnet_deploy.evaluation.comparison import Prediction
+from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalImage
 from pidnet_deploy.evaluation.results import Measurements
 from pidnet_deploy.imaging.images import Mask
 
@@ -45,7 +45,7 @@ class BaselineWriter:
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
 
-    def add(self, example: Case, engine: Prediction, baseline: Prediction) -> None:
+    def add(self, example: EvalImage, engine: Prediction, baseline: Prediction) -> None:
         """Store the baseline's prediction."""
         key, stored = example.key, self._archive.NameToInfo
         if f"{key}.png" not in stored:
@@ -92,7 +92,7 @@ class SavedBaseline:
                 " head with one output; save it again"
             )
 
-    def predict(self, example: Case) -> Prediction:
+    def predict(self, example: EvalImage) -> Prediction:
         """Return PyTorch's mask for an image, and its logits if they were saved."""
         size, member = example.image.shape[:2], f"{example.key}.logits"
         mask = self.mask(example.key, str(example.file or DRAWN_SCENE), size)

@@ -5,11 +5,7 @@ from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path
-from pidnet_deploy.data.dataset import SPLIT_NAMES, Split
-from pidnet_deploy.data.dataset import Dataset as Dataset  # TEMP
-from pidnet_deploy.data.dataset import Sample as Sample  # TEMP
-from pidnet_deploy.data.dataset import spread as spread  # TEMP
-from pidnet_deploy.data.folders import class_folders as class_folders  # TEMP
+from pidnet_deploy.data.dataset import SPLIT_NAMES, Dataset, Split
 from pidnet_deploy.data.formats import image_folder, list_files, pascal_voc, split_folders
 from pidnet_deploy.data.masks import looks_like_a_mask
 from pidnet_deploy.imaging.images import SUFFIXES

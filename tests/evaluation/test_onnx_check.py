@@ -1,6 +1,6 @@
 import numpy as np
 
-from pidnet_deploy.evaluation.output_check import follows_from_logits
+from pidnet_deploy.evaluation.onnx_check import matches_logits
 from pidnet_deploy.imaging.reference import bilinear
 
 
@@ -11,5 +11,5 @@ def smooth(rng, size=(32, 32)):
 def test_probabilities_are_checked_by_value():
     logits = smooth(np.random.default_rng(0), (4, 4))
     scores = np.exp(bilinear(logits, (32, 32), align_corners=True))
-    assert follows_from_logits(scores / scores.sum(0), logits, True)
-    assert not follows_from_logits(scores / scores.sum(0) / 2, logits, True)
+    assert matches_logits(scores / scores.sum(0), logits, True)
+    assert not matches_logits(scores / scores.sum(0) / 2, logits, True)

@@ -23,7 +23,7 @@ from pidnet_deploy.runtime.segmenter import Segmenter
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.child(sys.argv[1])"
 
 
-class Footprint(Struct, frozen=True):
+class MemoryUse(Struct, frozen=True):
     """The memory and the time that a new process needs to segment a few images."""
 
     host_mib: float | None  # the peak resident size, interpreter and libraries included
@@ -37,17 +37,17 @@ def open_segmenter(**options: Any) -> Callable[[Pixels], object]:
     return Segmenter(**options).predict
 
 
-def footprint(
+def measure_memory(
     image: Pixels, options: dict[str, Any], opener: str = f"{__name__}:open_segmenter"
-) -> Footprint:
+) -> MemoryUse:
     """In a new process, call `opener` ("module:function") with `options`, and run its result."""
     job = json.dumps([opener, options, image.shape, time.time()])
     command = [sys.executable, "-c", _CHILD, job, *sys.path]
     child = subprocess.run(command, input=image.tobytes(), capture_output=True, check=False)
     if child.returncode:
         reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return Footprint(None, None, None, reason or f"exit code {child.returncode}")
-    return msgspec.json.decode(child.stdout.splitlines()[-1], type=Footprint)
+        return MemoryUse(None, None, None, reason or f"exit code {child.returncode}")
+    return msgspec.json.decode(child.stdout.splitlines()[-1], type=MemoryUse)
 
 
 def child(job: str) -> None:
@@ -64,7 +64,7 @@ def child(job: str) -> None:
     for _ in range(2):
         segment(image)
     on_gpu = (gpu.used_bytes() - before) / 2**20 if gpu else None
-    sys.stdout.write(f"\n{msgspec.json.encode(Footprint(_peak_mib(), on_gpu, first)).decode()}\n")
+    sys.stdout.write(f"\n{msgspec.json.encode(MemoryUse(_peak_mib(), on_gpu, first)).decode()}\n")
 
 
 def _peak_mib() -> float | None:

@@ -15,13 +15,12 @@ from pidnet_deploy.core.files import sha256
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.labels import LabelReader, read_sample
-from pidnet_deploy.data.layouts import training_splits as training_splits  # TEMP
 
 _CHUNK = 64  # images that are queued at a time
 
 
 @dataclass(frozen=True)
-class Survey:
+class SplitStats:
     """Statistics of one split."""
 
     pixels: NDArray[np.int64]  # the labelled pixels of each class; empty without labels
@@ -34,9 +33,9 @@ class Survey:
         return self.sizes.most_common(1)[0][0]
 
 
-def survey(
+def scan_split(
     samples: Sequence[Sample], reader: LabelReader | None, threads: int, progress: bool
-) -> Survey:
+) -> SplitStats:
     """Decode every image, and with a `reader` its labels. The error for a bad file names it."""
     classes = len(reader.names) if reader else 0
 
@@ -55,10 +54,10 @@ def survey(
                 sizes[size] += 1
                 hashes[digest] = sample.image
                 meter.update()
-    return Survey(pixels, sizes, hashes)
+    return SplitStats(pixels, sizes, hashes)
 
 
-def check_apart(train: Survey, validation: Survey) -> None:
+def check_no_overlap(train: SplitStats, validation: SplitStats) -> None:
     """Refuse validation images that are also in the training split, under any name."""
     if both := sorted(train.hashes.keys() & validation.hashes.keys()):
         more = f", as are {len(both) - 1} more" if len(both) > 1 else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.core.files import read_bytes, sha256
-from pidnet_deploy.data.dataset import Dataset, spread
+from pidnet_deploy.data.dataset import Dataset, evenly_spaced
 from pidnet_deploy.data.labels import LabelReader, Labels, read_sample
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.imaging.scene import street_scene
@@ -20,8 +20,8 @@ _LOGIT_IMAGES = 8  # every class has logits everywhere, so a few images show the
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
-    """One decoded image of an `Cases`."""
+class EvalImage:
+    """One decoded image of an `EvalSet`."""
 
     index: int
     card: Card  # whose class ids the labels have
@@ -36,7 +36,7 @@ class Case:
         return sha256(read_bytes(self.file) if self.file else self.image.tobytes())
 
 
-class Cases:
+class EvalSet:
     """Decodes one image at a time, with its labels in the class ids of the model's `card`.
 
     With no `dataset`, scenes are drawn at `scene_size`. Up to `cache_bytes` of decoded images are
@@ -47,7 +47,7 @@ class Cases:
         self, dataset: Dataset | None, card: Card, scene_size: Size, cache_bytes: int = 0
     ) -> None:
         self.dataset, self.card, self._scene_size = dataset, card, scene_size
-        self._cache: dict[int, Case] = {}
+        self._cache: dict[int, EvalImage] = {}
         self._free_bytes = cache_bytes
         self.reader = None
         if dataset and dataset.labelled:
@@ -57,7 +57,7 @@ class Cases:
     def __len__(self) -> int:
         return len(self.dataset.samples) if self.dataset else _DRAWN_SCENES
 
-    def __iter__(self) -> Iterator[Case]:
+    def __iter__(self) -> Iterator[EvalImage]:
         return (self._cache.get(index) or self._load(index) for index in range(len(self)))
 
     @cached_property
@@ -72,14 +72,16 @@ class Cases:
             return self.dataset.sha256()
         return sha256("".join(example.key for example in self).encode())
 
-    def _load(self, index: int) -> Case:
+    def _load(self, index: int) -> EvalImage:
         if self.dataset is None:
             scene = street_scene(self._scene_size, index)
-            return self._cache.setdefault(index, Case(index, self.card, scene, None, None, True))
+            return self._cache.setdefault(
+                index, EvalImage(index, self.card, scene, None, None, True)
+            )
         sample = self.dataset.samples[index]
         image, labels = read_sample(sample, self.reader)
-        with_logits = index in spread(range(len(self)), _LOGIT_IMAGES)
-        example = Case(index, self.card, image, sample.image, labels, with_logits)
+        with_logits = index in evenly_spaced(range(len(self)), _LOGIT_IMAGES)
+        example = EvalImage(index, self.card, image, sample.image, labels, with_logits)
         self._free_bytes -= image.nbytes + (0 if labels is None else labels.nbytes)
         if self._free_bytes >= 0:
             self._cache[index] = example
