@@ -82,7 +82,7 @@ class LogitErrors:
     """Sums the differences between an engine's logits and its baseline's, over images.
 
     Adding one number to every class changes no mask, so each cell is measured from its median over
-    the classes. Unlike the mean, that does not evenly_spaced one class's error to the others.
+    the classes. Unlike the mean, that does not spread one class's error to the others.
     """
 
     def __init__(self, classes: int) -> None:

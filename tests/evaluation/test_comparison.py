@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pidnet_deploy.artifacts.card import Card, Weights
+from pidnet_deploy.artifacts.card import Weights
 from pidnet_deploy.evaluation.budget import Budget
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction, compare
 from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.gate import GATES
 from pidnet_deploy.imaging.reference import bilinear
+from pidnet_deploy.models.registry import find_variant
 
 NAMES = ["a", "b", "c", "d"]
 seeds = st.integers(0, 2**32 - 1)
@@ -125,7 +126,7 @@ def test_logits_are_compared_only_between_models_of_one_size(size, has_logits):
         prediction = Prediction(np.full((16, 16), winner, np.uint8), logits)
         return SimpleNamespace(size=size, predict=lambda example: prediction)
 
-    card = Card(variant="s", classes=NAMES, palette=[(0, 0, 0)] * 4, weights=Weights("w", ""))
+    card = find_variant("s").card(dict.fromkeys(NAMES, (0, 0, 0)), Weights("w", ""))
     seen, scenes = [], EvalSet(None, card, (16, 16))
     observer = SimpleNamespace(add=lambda _, a, b: seen.append((a.mask[0, 0], b.mask[0, 0])))
     result = compare(scenes, model((16, 16), 1), model(size, 2), [observer]).result()
