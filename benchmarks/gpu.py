@@ -44,10 +44,7 @@ STAGES = {  # in order, each with its most seconds; kernels compiled by one serv
     "headline": (60, [*_MEASURE, "headline", *_S]),
     "torch-compile": (150, [*_MEASURE, "torch_compile", *_S]),
     "kernel-tests": (120, [*_TEST, *_PARALLEL, _KERNEL_TESTS]),
-    "tests": (
-        400,
-        [*_TEST, "tests/runtime/gpu"],
-    ),  # alone: some watch memory
+    "tests": (400, [*_TEST, "tests/runtime/gpu"]),  # in one process, as some watch memory
     "profile": (60, [*_MEASURE, "profile", *_S]),
     "max-autotune": (500, [*_MEASURE, "max_autotune", *_S]),
     "runtimes": (400, [*_MEASURE, "runtimes", *_S]),

@@ -31,7 +31,7 @@ from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.fusion import fuse
 from pidnet_deploy.runtime.base import PhaseTimer
-from pidnet_deploy.runtime.gpu.arrays import GpuArray, packed
+from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous
 from pidnet_deploy.runtime.gpu.driver import Memory, Stream, call, open_gpu
 from pidnet_deploy.runtime.torch_settings import cudnn_benchmark
 
@@ -169,7 +169,7 @@ class Stage:
 
     def launch_network(self) -> Callable[[], None]:
         """Return the function that enqueues the network alone."""
-        return self.ours._engine._idle[-1].network.launch
+        return self.ours._pipeline.sessions.idle[-1][1].launch
 
     def compare(self, openers: dict[str, Callable[[], peers.Segment]]) -> None:
         """Time peers in turns with ours. Each round adds one, and a failure stops no other.
@@ -200,7 +200,7 @@ def upload(image: np.ndarray) -> GpuArray:
         memory, stream = Memory(gpu, image.size), Stream(gpu)
         call("cuMemcpyHtoDAsync", memory.address, image.ctypes.data, image.size, stream.handle)
         stream.wait()
-    return packed(memory.address, image.shape, memory)
+    return contiguous(memory.address, image.shape, memory)
 
 
 def share_alike(mask: Any, expected: np.ndarray) -> float:

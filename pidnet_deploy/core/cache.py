@@ -2,7 +2,6 @@
 
 import logging
 import os
-import struct
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -14,7 +13,8 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import replacing, sha256
 
 MAX_STORE_BYTES = 2**31
-_CHECKSUM = struct.Struct("<I")
+_CHECKSUM_BYTES = 4
+_unwritable: set[Path] = set()  # the caches that have had their one warning
 _log = logging.getLogger(__name__)
 
 
@@ -39,23 +39,31 @@ def load(path: Path) -> bytes | None:
     """Return a stored result, or None where it is missing or damaged."""
     try:
         with path.open("rb") as file:
-            checksum, data = file.read(_CHECKSUM.size), file.read()
+            data = file.read(max(os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, 0))
+            checksum = file.read()
     except OSError:
         return None
     with suppress(OSError):  # a read-only cache still serves
         path.touch()
-    return data if checksum == _CHECKSUM.pack(zlib.crc32(data)) else None
+    return data if checksum == _checksum(data) else None
+
+
+def write(path: Path, data: bytes) -> None:
+    """Write a file for `load`: the data, and then its checksum. A failure is only a warning."""
+    try:
+        with replacing(path) as file:
+            file.write(data)
+            file.write(_checksum(data))
+    except PidnetError as error:
+        if folder() not in _unwritable:
+            _unwritable.add(folder())
+            setting = "PIDNET_CACHE" if folder() in path.parents else "NUMBA_CACHE_DIR"
+            _log.warning("%s; the next start will repeat this work (set %s)", error, setting)
 
 
 def save(path: Path, data: bytes) -> None:
     """Store a result, and drop the least recently used ones once the store is full."""
-    try:
-        with replacing(path) as file:
-            file.write(_CHECKSUM.pack(zlib.crc32(data)))
-            file.write(data)
-    except PidnetError as error:
-        _log.warning("%s; the next start will repeat this work (set PIDNET_CACHE)", error)
-        return
+    write(path, data)
     with suppress(OSError):  # another process may be pruning too
         stored = [(other.stat(), other) for other in path.parent.iterdir()]
         total = 0
@@ -63,3 +71,7 @@ def save(path: Path, data: bytes) -> None:
             total += stat.st_size
             if total > MAX_STORE_BYTES:
                 other.unlink()
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")

@@ -1,11 +1,21 @@
-"""Threads for kernels that release the GIL."""
+"""Thread pools that stay usable after a fork, and after Ctrl-C at any moment.
 
+`concurrent.futures` is not used, nor `threading.Thread`: their locks are taken in Python code, so a
+KeyboardInterrupt can leave one held. The locks and queues here are implemented in C.
+"""
+
+import _thread
 import math
 import os
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def usable_cores() -> int:
@@ -17,29 +27,115 @@ def usable_cores() -> int:
     return cores or 1
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Call `os.register_at_fork`, on the systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+class Task(Generic[T]):
+    """A call that runs once, on whichever thread claims it first."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function, self._pid = function, os.getpid()
+        self._claimed = _thread.allocate_lock()
+        self._outcome: SimpleQueue[T | BaseException] = SimpleQueue()
+
+    def run(self) -> None:
+        """Make the call, unless it has been claimed or cancelled."""
+        if self._claimed.acquire(blocking=False):
+            try:
+                outcome: T | BaseException = self._function()
+            except BaseException as error:
+                outcome = error
+            self._outcome.put(outcome)
+
+    def cancel(self) -> None:
+        """Prevent the call, unless it has started."""
+        self._claimed.acquire(blocking=False)
+
+    def wait(self) -> T:
+        """Return the call's value, or raise its error. This can be done once."""
+        if isinstance(outcome := self._outcome.get(), BaseException):
+            raise outcome
+        return outcome
+
+    def result(self) -> T:
+        """Like `wait`, but make the call on this thread if no other has started it."""
+        if self._pid != os.getpid():  # the thread that claimed it may be in the parent process
+            return self._function()
+        self.run()
+        return self.wait()
+
+
+class ThreadPool:
+    """Threads that start on first use in each process, and end with the pool or the program."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._pid = count, 0
+        self._stop: Any = weakref.finalize(self, lambda: None)  # dead after `close`, or at exit
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+        """Queue a call. A pool that is closed, or has no threads, makes it at once."""
+        task = Task(partial(function, *arguments))
+        if not (self._count and self._stop.alive):
+            task.run()
+            return task
+        if self._pid != os.getpid():
+            queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
+            running = [_thread.RLock() for _ in range(self._count)]
+            self._stop = weakref.finalize(self, _stop_threads, queue, running, os.getpid())
+            for lock in running:
+                _thread.start_new_thread(_serve, (queue, lock))
+            self._queue, self._pid = queue, os.getpid()
+        self._queue.put(task)
+        return task
+
+    def close(self) -> None:
+        """Wait for the queued calls, and end the threads."""
+        self._stop()
+
+
+def _serve(queue: SimpleQueue[Task[Any] | None], running: _thread.RLock) -> None:
+    with running:
+        while task := queue.get():
+            task.run()
+            del task  # an idle thread must not keep the pool's owner alive
+    queue.put(None)  # for the next thread
+
+
+def _stop_threads(
+    queue: SimpleQueue[Task[Any] | None], running: list[_thread.RLock], pid: int
+) -> None:
+    if pid == os.getpid():
+        queue.put(None)
+        for lock in running:
+            with lock:
+                pass
+
+
 class Workers:
-    """Runs the parts of one job side by side, on the calling thread and a pool.
+    """Runs the parts of one job in parallel, on the calling thread and a pool.
 
     Numba's own `parallel=True` is not used: its default pool aborts when two threads call at once.
     """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(max(count - 1, 1), "pidnet")
+        self._pool = ThreadPool(count - 1)
 
     def run(self, part: Callable[[int, int], object], most: int | None = None) -> None:
-        """Call `part(index, parts)` once for each index, on at most `most` threads."""
+        """Call `part(index, parts)` once for each index, on at most `most` threads.
+
+        After an exception, such as Ctrl-C, other parts may still be running. So `part` must hold
+        references to all the memory that it uses, and the caller must not use that memory again.
+        """
         parts = max(1, min(self.count, self.count if most is None else most))
         others = [self._pool.submit(part, index, parts) for index in range(1, parts)]
-        try:
-            part(0, parts)
-        finally:
-            for index, future in enumerate(others, 1):
-                if future.cancel():  # no thread has taken it: the pool is busy, or lost in a fork
-                    part(index, parts)
-                else:
-                    future.result()
+        part(0, parts)
+        for task in others:
+            task.result()
 
     def close(self) -> None:
         """End the threads."""
-        self._pool.shutdown()
+        self._pool.close()

@@ -1,25 +1,20 @@
-// The device's forms of the resize and mask kernels, defined in reference.py.
+// The GPU's resize and mask kernels. reference.py defines their results.
 // One thread computes one pixel. `make ptx` compiles this file to pipeline.ptx.
 
+// An output position's two inputs along one axis, and the second one's weight.
 struct Tap {
   int first, second;
   float share;
 };
 
-// The position is the fraction numerator / denominator. Integers keep it exact at any size.
-__device__ inline Tap tap(int numerator, int denominator, int length) {
+// The input position is the fraction numerator / denominator. Integers keep it exact at any size.
+__device__ inline Tap tap(int position, int source, int target, bool align_corners) {
+  const int centred = (2 * position + 1) * source - target;
+  const int numerator = align_corners ? position * (source - 1) : centred > 0 ? centred : 0;
+  const int denominator = !align_corners ? 2 * target : target > 1 ? target - 1 : 1;
   const int first = numerator / denominator;
-  return {first, first + 1 < length ? first + 1 : first,
+  return {first, first + 1 < source ? first + 1 : first,
           float(numerator - first * denominator) / float(denominator)};
-}
-
-__device__ inline Tap centres(int position, int source, int target) {
-  const int numerator = (2 * position + 1) * source - target;
-  return tap(numerator > 0 ? numerator : 0, 2 * target, source);
-}
-
-__device__ inline Tap corners(int position, int source, int target) {
-  return tap(position * (source - 1), target > 1 ? target - 1 : 1, source);
 }
 
 template <typename T>
@@ -37,7 +32,7 @@ extern "C" __global__ void resize(const unsigned char* __restrict__ image, int h
                                   int out_height, int out_width) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= out_width || y >= out_height) return;
-  const Tap row = centres(y, height, out_height), column = centres(x, width, out_width);
+  const Tap row = tap(y, height, out_height, false), column = tap(x, width, out_width, false);
   for (int c = 0; c < 3; ++c) {
     const unsigned char* plane = image + c * channel_stride;
     const float value =
@@ -47,7 +42,7 @@ extern "C" __global__ void resize(const unsigned char* __restrict__ image, int h
   }
 }
 
-// Finds each logit's class, for `mask`. Sets `failed` where a value is not finite.
+// The argmax at the logits' own size, for `mask`. Sets `failed` where a value is not finite.
 extern "C" __global__ void winners(const float* __restrict__ logits, int classes, int height,
                                    int width, unsigned char* __restrict__ out, int* failed) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
@@ -68,10 +63,11 @@ extern "C" __global__ void winners(const float* __restrict__ logits, int classes
 extern "C" __global__ void mask(const float* __restrict__ logits,
                                 const unsigned char* __restrict__ winners, int classes, int height,
                                 int width, unsigned char* __restrict__ out, int out_height,
-                                int out_width) {
+                                int out_width, int align_corners) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= out_width || y >= out_height) return;
-  const Tap row = corners(y, height, out_height), column = corners(x, width, out_width);
+  const Tap row = tap(y, height, out_height, align_corners);
+  const Tap column = tap(x, width, out_width, align_corners);
   const int top = row.first * width, bottom = row.second * width;
   int winner = winners[top + column.first];
   if (winner != winners[top + column.second] || winner != winners[bottom + column.first] ||

@@ -1,63 +1,103 @@
-"""The path around a network that takes and returns host memory."""
+"""The pipeline for models in host memory: resize and mask kernels on the CPU."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.core.workers import ThreadPool, Workers
 from pidnet_deploy.imaging.images import Mask, Pixels
 from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.imaging.reference import Logits
 from pidnet_deploy.imaging.resize import resize_into
-from pidnet_deploy.runtime.base import Engine, PhaseTimer, Request
+from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, PhaseTimer
+from pidnet_deploy.runtime.pipeline import Pending, Pipeline, SessionPool
+
+_KEPT_SIZES = 4
+_KEPT_PIXELS = 2**23  # of the sizes that are kept beside the latest
+_MOST_PIXELS_IN_HALVES = 2**22  # larger frames gain little, and each half needs their memory
 
 
-class HostEngine(Engine):
-    """Resizes and decodes on the CPU. A backend supplies `logits`."""
+class ThreadGroup:
+    """Threads that work on one batch together, and the sessions that they run."""
 
-    def __init__(self, card: Card, request: Request) -> None:
-        super().__init__(card, request)
-        self._background = ThreadPoolExecutor(1, "pidnet-stream")
+    def __init__(self, model: HostModel, threads: int) -> None:
+        self.workers = Workers(threads)
+        self.background = ThreadPool(1)  # takes the caller's place in a submitted batch
+        self.sessions: SessionPool[Size, HostSession] = SessionPool(_KEPT_SIZES, _KEPT_PIXELS)
+        self.lock = nullcontext() if model.concurrent else threading.Lock()
+        self._new_session = partial(model.new_session, workers=self.workers)
 
-    @abstractmethod
-    def logits(self, batch: NDArray[np.uint8], timer: PhaseTimer) -> Logits:
-        """Return new NCHW logits, with any strides, for contiguous NHWC RGB images."""
+    def run(self, batch: Batch, timer: PhaseTimer) -> Logits:
+        """Run the network."""
+        size = batch.shape[1], batch.shape[2]
+        with self.lock:
+            session = self.sessions.take(size, self._new_session)
+            logits = session(batch, timer)
+            self.sessions.put(size, session)
+        return logits
 
-    def segment(
-        self, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer | None = None
+
+class HostPipeline(Pipeline[HostModel]):
+    """Runs a call on all the threads, or two frames of a stream on half of them each.
+
+    Threads that share a frame wait for each other at every layer, so two frames at once waste less.
+    """
+
+    def __init__(self, model: HostModel) -> None:
+        super().__init__(model)
+        self.max_in_flight = 4 if model.uses_workers else 2  # each group has a batch and the next
+        threads, halves = model.options.threads, []
+        if model.uses_workers and threads % 2 == 0:
+            halves = [ThreadGroup(model, threads // 2) for _ in range(2)]
+        self._all = ThreadGroup(model, threads)
+        self.groups, self._halves = [self._all, *halves], itertools.cycle(halves or [self._all])
+        self.fork_locks = [lock for g in self.groups for lock in (g.lock, g.sessions.lock)]
+
+    def segment(self, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer | None) -> list[Mask]:
+        return self._segment(self._all, images, bgr, timer or PhaseTimer())
+
+    def submit(self, images: Sequence[Pixels], bgr: bool, streaming: bool) -> Pending:
+        small = math.prod(self.input_shape(images)[1:]) <= _MOST_PIXELS_IN_HALVES
+        group = next(self._halves) if streaming and small else self._all
+        task = group.background.submit(self._segment, group, images, bgr, PhaseTimer())
+        return Pending(task.result, task.cancel)
+
+    def logits(self, image: Pixels, bgr: bool) -> Logits:
+        return self._all.run(self._preprocess([image], bgr, self._all.workers), PhaseTimer())[0]
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.sessions.clear(close=True)
+            group.background.close()
+            group.workers.close()
+        self.model.close()
+
+    def _segment(
+        self, group: ThreadGroup, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer
     ) -> list[Mask]:
-        timer = timer or PhaseTimer()
-        batch = self._batch(images, bgr)
+        batch = self._preprocess(images, bgr, group.workers)
         timer.mark("preprocess")
-        logits = self.logits(batch, timer)
+        logits = group.run(batch, timer)
         timer.mark("network")
-        pairs = zip(images, logits, strict=False)
         masks = [
-            decode_mask(scores, image.shape[:2], self.card.align_corners, self.workers)
-            for image, scores in pairs
+            decode_mask(scores, image.shape[:2], self.card.align_corners, group.workers)
+            for image, scores in zip(images, logits, strict=False)
         ]
         timer.mark("mask")
         return masks
 
-    def scores(self, image: Pixels, bgr: bool) -> Logits:
-        return self.logits(self._batch([image], bgr), PhaseTimer())[0]
-
-    def begin(self, images: Sequence[Pixels], bgr: bool) -> Callable[[], list[Mask]]:
-        return self._background.submit(self.segment, images, bgr).result
-
-    def close(self) -> None:
-        self._background.shutdown()
-        super().close()
-
-    def _batch(self, images: Sequence[Pixels], bgr: bool) -> NDArray[np.uint8]:
+    def _preprocess(self, images: Sequence[Pixels], bgr: bool, workers: Workers) -> Batch:
         shape = (*self.input_shape(images), 3)
         if not bgr and shape == (1, *images[0].shape):
             return images[0][None]
         batch = np.empty(shape, np.uint8)
         batch[len(images) :] = 0
         for image, slot in zip(images, batch, strict=False):
-            resize_into(image, slot, bgr, self.workers)
+            resize_into(image, slot, bgr, workers)
         return batch

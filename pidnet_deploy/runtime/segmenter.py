@@ -1,9 +1,10 @@
-"""The one way to run a model."""
+"""`Segmenter`, the public interface for running a model."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +13,20 @@ from pidnet_deploy.artifacts.classes import ClassList, rename_classes
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.core.limits import MAX_BATCH, MAX_PIXELS, checked_size
-from pidnet_deploy.imaging.images import ImageLike, Mask, Pixels
+from pidnet_deploy.imaging.images import ImageLike, Pixels
 from pidnet_deploy.imaging.reference import NOT_FINITE, Logits
 from pidnet_deploy.models.named import locate
-from pidnet_deploy.runtime.artefact import Artefact
-from pidnet_deploy.runtime.base import Engine, PhaseTimer
+from pidnet_deploy.runtime.base import HostModel, PhaseTimer
+from pidnet_deploy.runtime.gpu.driver import FORKED, lost_in_fork
+from pidnet_deploy.runtime.gpu.pipeline import GpuPipeline
+from pidnet_deploy.runtime.model_file import ModelFile
+from pidnet_deploy.runtime.pipeline import CLOSED, Pending, Pipeline
 from pidnet_deploy.runtime.result import Result, sample_rows
-from pidnet_deploy.runtime.select import open_engine
+from pidnet_deploy.runtime.select import compile_model
 
 
 class Segmenter:
-    """Images in, masks out. One instance can be shared between threads.
+    """Images in, masks out. One instance can be shared between threads, and pickled.
 
     Args:
         model: A plan, an ONNX file, a checkpoint or a weights name.
@@ -35,6 +39,8 @@ class Segmenter:
         classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr while weights download or GPU kernels compile.
     """
+
+    _pipeline: Pipeline[Any] | None  # None once closed
 
     def __init__(
         self,
@@ -49,17 +55,19 @@ class Segmenter:
         classes: ClassList | None = None,
         progress: bool = False,
     ) -> None:
-        artefact = Artefact(locate(model, variant, progress=progress))
-        engine = open_engine(artefact, backend, device, precision, threads, size, progress)
-        self._open: Engine | None = engine
-        self.kind, self.path = artefact.kind, artefact.path
-        self.sha256 = artefact.source.weights.sha256  # of that file
-        self.card: Card = rename_classes(engine.card, classes)
-        self.backend: str = engine.backend
-        self.device: str = engine.device
-        self.precision: Precision = engine.precision
-        self.size: Size | None = engine.size
-        self.threads: int = engine.workers.count
+        file = ModelFile(locate(model, variant, progress=progress))
+        compiled = compile_model(file, backend, device, precision, threads, size, progress)
+        self.kind, self.path = file.kind, file.path
+        self.sha256 = file.source.weights.sha256  # of that file
+        self.card: Card = rename_classes(compiled.card, classes)
+        self.backend: str = compiled.backend
+        self.device: str = compiled.device
+        self.precision: Precision = compiled.precision
+        self.size: Size | None = compiled.size
+        # What unpickling needs, perhaps in another working directory and with other cores.
+        self._location = model if file.source.weights.path is None else file.path.absolute()
+        self._variant, self._given_threads = variant, threads
+        self._start(compiled)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -70,14 +78,15 @@ class Segmenter:
         self, image: ImageLike, *, bgr: bool = False, timer: PhaseTimer | None = None
     ) -> Result:
         """Segment a path, a PIL image or a uint8 array. `bgr` is for OpenCV's arrays."""
-        engine = self._engine
+        pipeline = self._usable()
         pixels = self._accept(image, bgr)
         rows = sample_rows(pixels) if isinstance(pixels, np.ndarray) else None
-        return Result(engine.segment([pixels], bgr, timer)[0], pixels, self.card, bgr, rows)
+        return Result(pipeline.segment([pixels], bgr, timer)[0], pixels, self.card, bgr, rows)
 
     def predict_batch(self, images: Iterable[ImageLike], *, bgr: bool = False) -> list[Result]:
         """Segment several images, in as few calls of the network as the engine allows."""
-        return list(self._run(images, bgr, self._engine.most_images or MAX_BATCH, streaming=False))
+        max_batch = self._usable().model.max_batch or MAX_BATCH
+        return list(self._run(images, bgr, max_batch, streaming=False))
 
     def stream(self, frames: Iterable[ImageLike], *, bgr: bool = False) -> Iterator[Result]:
         """Yield a result for each frame, in order, with the work on neighbours overlapped.
@@ -85,25 +94,24 @@ class Segmenter:
         This reads a few frames ahead, and the source may reuse its array. If the source fails, or
         a frame is refused, the results of all earlier frames come first.
         """
-        engine = self._engine
-        return self._run(frames, bgr, engine.card.batch or 1, streaming=True)
+        return self._run(frames, bgr, self._usable().card.batch or 1, streaming=True)
 
     def logits(self, image: ImageLike, *, bgr: bool = False) -> Logits:
-        """Return the (classes, height, width) scores, at 1/8 of the network's input size."""
-        logits = self._engine.scores(self._accept(image, bgr), bgr)
+        """Return (classes, height, width) scores, at the input's size over `card.output_stride`."""
+        logits = self._usable().logits(self._accept(image, bgr), bgr)
         if not np.isfinite(logits).all():
             raise CheckError(NOT_FINITE)
         return logits
 
     def buffer(self, height: int, width: int) -> Pixels:
         """Return an image array to fill. It is pinned where that saves the engine a copy."""
-        return self._engine.buffer(checked_size((height, width)))
+        return self._usable().buffer(checked_size((height, width)))
 
     def close(self) -> None:
-        """Release the engine. Results stay valid."""
-        engine, self._open = self._open, None
-        if engine is not None:
-            engine.close()
+        """Release threads and memory. Results stay valid, and calls in progress finish or raise."""
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None:
+            pipeline.close()
 
     def __enter__(self) -> "Segmenter":
         return self
@@ -111,67 +119,94 @@ class Segmenter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pipeline is None:
+            raise PidnetError(f"{CLOSED}, so it cannot be pickled or copied")
+        return vars(self) | {"_pipeline": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Open the same file again, with the backend, device and precision that were chosen."""
+        vars(self).update(state)
+        source = locate(self._location, self._variant)
+        if source.weights.sha256 != self.sha256:
+            raise PidnetError(f"{self._location} has changed since this Segmenter opened it")
+        options = self.backend, self.device, self.precision, self._given_threads, self.size
+        self._start(compile_model(ModelFile(source), *options))
+
     def __repr__(self) -> str:
         return f"<Segmenter {self.path}: {self.backend} on {self.device}, {self.precision}>"
 
-    @property
-    def _engine(self) -> Engine:
-        if self._open is None:
-            raise PidnetError("this Segmenter is closed")
-        return self._open
+    def _start(self, model: Any) -> None:
+        self.threads: int = model.options.threads
+        if isinstance(model, HostModel):
+            from pidnet_deploy.runtime.host import HostPipeline  # Numba is slow to import
+
+            self._pipeline = HostPipeline(model)
+        else:
+            self._pipeline = GpuPipeline(model)
+
+    def _usable(self) -> Pipeline[Any]:
+        """Return the pipeline, or say why it cannot be used."""
+        if (pipeline := self._pipeline) is None:
+            raise PidnetError(CLOSED)
+        if self.device != "cpu" and lost_in_fork():
+            raise PidnetError(FORKED)
+        return pipeline
 
     def _accept(self, image: ImageLike, bgr: bool) -> Pixels:
         if bgr and (isinstance(image, str | os.PathLike) or hasattr(image, "getbands")):
             raise PidnetError("bgr=True is for arrays; files and PIL images are always RGB")
-        return self._engine.accept(image)
+        return self._usable().accept(image)
 
     def _run(
-        self, frames: Iterable[ImageLike], bgr: bool, most: int, *, streaming: bool
+        self, frames: Iterable[ImageLike], bgr: bool, max_batch: int, *, streaming: bool
     ) -> Iterator[Result]:
         single = isinstance(frames, str) or getattr(frames, "ndim", 4) != 4
         if single or not (isinstance(frames, Iterable) or hasattr(frames, "__getitem__")):
             raise PidnetError("pass a list or an iterator of images; use predict() for just one")
-        under_way: deque[tuple[list[Pixels], Callable[[], list[Mask]]]] = deque()
+        in_flight: deque[tuple[list[Pixels], Pending]] = deque()
 
-        def oldest() -> list[Result]:
-            images, finish = under_way.popleft()
-            pairs = zip(finish(), images, strict=True)
+        def collect_oldest() -> list[Result]:
+            images, pending = in_flight.popleft()
+            pairs = zip(pending.result(), images, strict=True)
             return [Result(mask, image, self.card, bgr) for mask, image in pairs]
 
-        batches, failure = self._batches(frames, bgr, most), None
+        max_in_flight = self._usable().max_in_flight
+        batches, failure = self._batches(frames, bgr, max_batch), None
         try:
             while True:
                 try:
                     if (images := next(batches, None)) is None:
                         break
-                    begin = self._engine.begin_next if streaming else self._engine.begin
-                    under_way.append((images, begin(images, bgr)))
+                    in_flight.append((images, self._usable().submit(images, bgr, streaming)))
                 except Exception as error:
                     failure = error
                     break
-                if len(under_way) == self._engine.depth:
-                    yield from oldest()
-            while under_way:
-                yield from oldest()
+                if len(in_flight) == max_in_flight:
+                    yield from collect_oldest()
+            while in_flight:
+                yield from collect_oldest()
             if failure:
                 raise failure
-        finally:  # the caller stopped early: the engine must be done with these arrays
-            while under_way:
+        finally:  # the caller may have stopped early
+            for _, pending in in_flight:
                 with suppress(PidnetError):
-                    oldest()
+                    pending.cancel()
 
-    def _batches(self, frames: Iterable[ImageLike], bgr: bool, most: int) -> Iterator[list[Pixels]]:
+    def _batches(
+        self, frames: Iterable[ImageLike], bgr: bool, max_batch: int
+    ) -> Iterator[list[Pixels]]:
         """Group neighbouring frames that the network can take in one call."""
         batch: list[Pixels] = []
         try:
             for frame in frames:
-                image = self._engine.hold(self._accept(frame, bgr), most > 1)
+                image = self._usable().snapshot(self._accept(frame, bgr), max_batch > 1)
                 if batch and not self.size and image.shape != batch[0].shape:
                     yield batch
                     batch = []
                 batch.append(image)
                 height, width = self.size or image.shape[:2]
-                if len(batch) >= min(most, MAX_PIXELS // (height * width)):
+                if len(batch) >= min(max_batch, MAX_PIXELS // (height * width)):
                     yield batch
                     batch = []
         except Exception:

@@ -1,15 +1,20 @@
 """The state in which our backends and training call torch."""
 
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.workers import at_fork
 from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY, GpuMemoryError
 
-_settings = threading.Lock()
+# Hold this around `plain_torch`, as some settings are global. Only a bare `with` survives Ctrl-C.
+settings_lock = threading.Lock()
+at_fork(after_in_child=lambda: settings_lock._at_fork_reinit())  # type: ignore[attr-defined]
+_PID = os.getpid()
 
 
 def require_cuda() -> None:
@@ -31,20 +36,27 @@ def cudnn_benchmark() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-@contextmanager
-def plain_torch(gpu: int | None, threads: int | None = None) -> Iterator[None]:
-    """Turn off TF32, autocast and gradients, and then restore the application's own settings."""
+def plain_torch(gpu: int | None, threads: int | None = None) -> ExitStack:
+    """Turn off TF32, autocast and gradients, and then restore the application's own settings.
+
+    This is no generator: one left suspended by Ctrl-C would restore them during a later call.
+    """
+    if os.getpid() != _PID:  # after a fork, OpenMP would wait for the parent's threads
+        threads = 1
     conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    device = nullcontext() if gpu is None else torch.cuda.device(gpu)
-    no_autocast = torch.autocast("cpu" if gpu is None else "cuda", enabled=False)
-    with _settings, device, no_autocast, torch.no_grad():
-        before = conv.fp32_precision, torch.get_num_threads()
+    with ExitStack() as stack:
+        stack.push(_translate_out_of_memory)
+        if gpu is not None:
+            stack.enter_context(torch.cuda.device(gpu))
+        stack.enter_context(torch.autocast("cpu" if gpu is None else "cuda", enabled=False))
+        stack.enter_context(torch.no_grad())
+        stack.callback(setattr, conv, "fp32_precision", conv.fp32_precision)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         conv.fp32_precision = "ieee"
-        torch.set_num_threads(threads or before[1])
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise GpuMemoryError(OUT_OF_MEMORY) from error
-        finally:
-            conv.fp32_precision = before[0]
-            torch.set_num_threads(before[1])
+        torch.set_num_threads(threads or torch.get_num_threads())
+        return stack.pop_all()
+
+
+def _translate_out_of_memory(kind: object, error: BaseException | None, trace: object) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise GpuMemoryError(OUT_OF_MEMORY) from error

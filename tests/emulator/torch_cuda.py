@@ -21,7 +21,7 @@ from pidnet_deploy.artifacts.onnx_file import IR_VERSION, OPSET
 from pidnet_deploy.compiler.cuda.network import Network
 from pidnet_deploy.compiler.cuda.steps import GpuStep
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.runtime.backends import cuda as engine
+from pidnet_deploy.runtime.backends import cuda as backend
 from pidnet_deploy.runtime.gpu import driver
 from tests.emulator.standin import HOST_FUNCTION, launch_on_host
 
@@ -119,8 +119,8 @@ def as_tensor(data, device=None):
     return torch.frombuffer(block, dtype=torch.uint8).view(data.shape)
 
 
-def network_on_the_cpu(graph, classes, device, dtype):
-    network = Network(graph, classes, "cpu", dtype)
+def network_on_the_cpu(graph, card, device, dtype):
+    network = Network(graph, card, "cpu", dtype)
     opset = onnx.helper.make_opsetid("", OPSET)
     model = onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[opset])
     session = onnxruntime.InferenceSession(model.SerializeToString())
@@ -172,7 +172,7 @@ def install(monkeypatch):
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(_thread, "stream", None, raising=False)
-    monkeypatch.setattr(engine, "Network", network_on_the_cpu)
+    monkeypatch.setattr(backend, "Network", network_on_the_cpu)
     monkeypatch.setattr(GpuStep, "compile", lambda *unused: None)
     for name in ("run", "run_cudnn", "check_source"):
         monkeypatch.setattr(GpuStep, name, lambda *unused: enqueue(), raising=False)

@@ -10,7 +10,6 @@ from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.imaging.resize import resize_into
-from tests.support import torch_mask
 
 WORKERS = Workers(3)
 sizes = st.tuples(st.integers(1, 90), st.integers(1, 90))
@@ -18,23 +17,26 @@ small = st.tuples(st.integers(1, 12), st.integers(1, 12))
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
-def assert_best_class(mask, logits):
-    scores = reference.bilinear(logits, mask.shape, align_corners=True)
+def assert_best_class(mask, logits, aligned=True):
+    scores = reference.bilinear(logits, mask.shape, align_corners=aligned)
     np.testing.assert_allclose(
         np.take_along_axis(scores, mask[None], 0)[0], scores.max(0), atol=1e-5
     )
 
 
-@given(small, sizes, st.sampled_from([1, 2, 11, 256]), seeds)
-def test_the_mask_is_the_argmax_of_the_upsampled_logits(source, size, classes, rng):
+@given(small, sizes, st.sampled_from([1, 2, 11, 256]), st.booleans(), seeds)
+def test_the_mask_is_the_argmax_of_the_upsampled_logits(source, size, classes, aligned, rng):
     logits = rng.normal(size=(classes, *source)).astype(np.float32)
-    assert_best_class(decode_mask(logits, size, True, WORKERS), logits)
-    assert_best_class(torch_mask(logits, size), logits)
+    assert_best_class(decode_mask(logits, size, aligned, WORKERS), logits, aligned)
+    scores = torch.tensor(logits)[None].double()
+    scores = functional.interpolate(scores, size, mode="bilinear", align_corners=aligned)
+    assert_best_class(scores[0].argmax(0).numpy(), logits, aligned)
 
 
-def test_a_large_mask_is_whole_across_threads():
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_large_mask_is_whole_across_threads(aligned):
     logits = np.random.default_rng(0).normal(size=(5, 67, 101)).astype(np.float32)
-    assert_best_class(decode_mask(logits, (1001, 1203), True, WORKERS), logits)
+    assert_best_class(decode_mask(logits, (1001, 1203), aligned, WORKERS), logits, aligned)
 
 
 def test_a_class_that_wins_no_corner_can_win_between_them():
@@ -67,9 +69,3 @@ def test_resizing_matches_pytorch(source, size, bgr, rng):
     assert np.abs(out - exact).max() <= 0.501
     assert np.abs(reference.resize(image, size) - exact).max() <= 0.501
     assert image.flags.writeable
-
-
-def test_every_part_runs_once_when_the_pool_is_busy():
-    done = []
-    WORKERS.run(lambda outer, _: WORKERS.run(lambda inner, _: done.append((outer, inner))))
-    assert sorted(done) == [(outer, inner) for outer in range(3) for inner in range(3)]

@@ -9,6 +9,7 @@ from PIL import Image
 from pidnet_deploy import CheckError, PidnetError, Segmenter, export_onnx, load_model
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene
+from tests.runtime import stride_four
 from tests.support import CPU_BACKENDS, damage, python, save, torch_logits, torch_mask
 
 
@@ -49,6 +50,22 @@ def test_a_fixed_engine_resizes_and_decodes_at_the_images_size(small_onnx, backe
     logits = torch_logits(load_model("random"), [reference.resize(image, (64, 96))])
     with Segmenter(small_onnx, backend=backend, device="cpu") as opened:
         assert (opened.predict(image).mask == torch_mask(logits[0], (131, 77))).mean() > 0.995
+
+
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+def test_the_card_gives_the_stride_and_the_corner_alignment(backend):
+    with Segmenter(stride_four.write("four.onnx"), backend=backend, device="cpu") as opened:
+        image = street_scene(stride_four.SIZE)
+        np.testing.assert_allclose(opened.logits(image), stride_four.logits(image), atol=1e-3)
+        for size in (stride_four.SIZE, (131, 77)):
+            stride_four.assert_right(opened.predict(street_scene(size)).mask, street_scene(size))
+
+
+def test_only_a_few_sizes_keep_their_memory(segmenter):
+    for width in (*range(20, 30), 27):
+        segmenter.predict(np.zeros((20, width, 3), np.uint8))
+    kept = [size for size, _ in segmenter._pipeline.groups[0].sessions.idle]
+    assert kept == [(20, 26), (20, 28), (20, 29), (20, 27)]
 
 
 def test_each_form_of_an_image_gives_the_same_mask(segmenter):
@@ -187,7 +204,7 @@ def test_onnx_files_that_are_not_ours_or_not_whole(small_onnx):
     text = card.value
     for value, cause in (
         (text.replace("[64,96]", "[64,64]"), "does not describe"),
-        (text.replace('"format_version":1', '"format_version":2'), "upgrade"),
+        (text.replace('"format_version":2', '"format_version":3'), "upgrade"),
         (text[:50], "damaged"),
     ):
         card.value = value

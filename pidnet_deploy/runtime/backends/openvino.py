@@ -2,68 +2,63 @@
 
 import io
 import os
-import threading
 
-import numpy as np
-from numpy.typing import NDArray
-
+from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.compiler.cpu.target import host
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, require, summary
+from pidnet_deploy.core.workers import ThreadPool, Workers
 from pidnet_deploy.imaging.reference import Logits
-from pidnet_deploy.runtime.artefact import Artefact
-from pidnet_deploy.runtime.base import PhaseTimer, Request
-from pidnet_deploy.runtime.host import HostEngine
+from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, Options, PhaseTimer
+from pidnet_deploy.runtime.model_file import ModelFile
 
 _HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
 
 
-class OpenVinoEngine(HostEngine):
+class OpenVinoModel(HostModel):
     """Runs the graph up to the logits."""
 
     backend = "openvino"
 
-    def __init__(self, artefact: Artefact, request: Request) -> None:
+    def __init__(self, file: ModelFile, options: Options) -> None:
         core = require("openvino", "cpu").Core()
-        graph, card = artefact.network
-        super().__init__(card, request)
+        # The thread that loads the CPU plugin gets a signal stack, which can be left dangling when
+        # several cores are freed. On the main thread, the next Ctrl-C would then be a crash.
+        version = ThreadPool(1).submit(core.get_versions, "CPU").wait()["CPU"].build_number
+        graph, card = file.network
+        super().__init__(card, options)
         self.precision = card.precision
-        if card.precision != "int8" and request.precision != "int8":
-            wanted = request.precision or card.precision
+        if card.precision != "int8" and options.precision != "int8":
+            wanted = options.precision or card.precision
             in_hardware = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
             self.precision = wanted if wanted.upper() in in_hardware else "fp32"
         settings = {
             "INFERENCE_PRECISION_HINT": _HINTS[self.precision],  # its default is BF16 or FP16
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": request.threads,
+            "INFERENCE_NUM_THREADS": options.threads,
             "ENABLE_CPU_PINNING": False,  # the application's threads share these cores
         }
-        version, processor = core.get_versions("CPU")["CPU"].build_number, host()
-        key = (
-            artefact.source.weights.sha256,
-            settings,
-            version,
-            processor,
-            os.environ.get("ONEDNN_MAX_CPU_ISA"),
-        )
+        isa_limit = os.environ.get("ONEDNN_MAX_CPU_ISA")
+        key = file.source.weights.sha256, settings, version, host(), isa_limit
         entry = cache.entry("openvino", *key, cache.code_stamp())
         try:
             if stored := cache.load(entry):
-                compiled = core.import_model(stored, "CPU", settings)
+                self.compiled = core.import_model(stored, "CPU", settings)
             else:
                 model = core.read_model(graph.SerializeToString())
-                compiled = core.compile_model(model, "CPU", settings)
-                compiled.export_model(blob := io.BytesIO())
+                self.compiled = core.compile_model(model, "CPU", settings)
+                self.compiled.export_model(blob := io.BytesIO())
                 cache.save(entry, blob.getvalue())
         except RuntimeError as error:
-            raise PidnetError(f"OpenVINO cannot load {artefact.path}: {summary(error)}") from error
-        self.request = compiled.create_infer_request()
-        self._turn = threading.Lock()  # one call already uses every thread
+            raise PidnetError(f"OpenVINO cannot load {file.path}: {summary(error)}") from error
 
-    def logits(self, batch: NDArray[np.uint8], timer: PhaseTimer) -> Logits:
-        try:
-            with self._turn:
-                logits: Logits = self.request.infer([batch], share_inputs=True)[0]
-        except RuntimeError as error:
-            raise PidnetError(f"OpenVINO failed: {summary(error)}") from error
-        return logits
+    def new_session(self, size: Size, workers: Workers) -> HostSession:
+        request = self.compiled.create_infer_request()
+
+        def run(batch: Batch, timer: PhaseTimer) -> Logits:
+            try:
+                return request.infer([batch], share_inputs=True)[0]
+            except RuntimeError as error:
+                raise PidnetError(f"OpenVINO failed: {summary(error)}") from error
+
+        return run

@@ -1,45 +1,48 @@
 """The `torch` backend: the unfused network in plain FP32, which is the bench's baseline."""
 
-import numpy as np
 import torch
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
+from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.imaging.reference import Logits
 from pidnet_deploy.models.network import normalise
-from pidnet_deploy.runtime.artefact import Artefact
-from pidnet_deploy.runtime.base import PhaseTimer, Request
-from pidnet_deploy.runtime.host import HostEngine
-from pidnet_deploy.runtime.torch_settings import plain_torch, require_cuda
+from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, Options, PhaseTimer
+from pidnet_deploy.runtime.model_file import ModelFile
+from pidnet_deploy.runtime.torch_settings import plain_torch, require_cuda, settings_lock
 
 
-class TorchEngine(HostEngine):
+class TorchModel(HostModel):
     """Runs a checkpoint as it was trained."""
 
     backend = "torch"
     precision = "fp32"
 
-    def __init__(self, artefact: Artefact, request: Request) -> None:
-        if request.gpu is not None:
+    def __init__(self, file: ModelFile, options: Options) -> None:
+        if options.gpu is not None:
             require_cuda()
-        super().__init__(replace(artefact.module.card, size=None, batch=None), request)
-        with plain_torch(self.gpu):
-            self._model = artefact.module.to(self.device)
+        with settings_lock, plain_torch(options.gpu):
+            super().__init__(replace(file.module.card, size=None, batch=None), options)
+            self._module = file.module.to(self.device)
 
-    def logits(self, batch: NDArray[np.uint8], timer: PhaseTimer) -> Logits:
-        with plain_torch(self.gpu, self.workers.count):
+    def new_session(self, size: Size, workers: Workers) -> HostSession:
+        return self._run  # torch allocates as it goes
+
+    def _run(self, batch: Batch, timer: PhaseTimer) -> Logits:
+        gpu = self.options.gpu
+        with settings_lock, plain_torch(gpu, self.options.threads):
             pixels = torch.tensor(batch, device=self.device)
-            timer.mark("preprocess" if self.gpu is None else "transfers")
-            x = self._finished(normalise(pixels, self.card))
+            timer.mark("preprocess" if gpu is None else "transfers")
+            x = self._synchronised(normalise(pixels, self.card))
             timer.mark("preprocess")
-            x = self._finished(self._model(x))
+            x = self._synchronised(self._module(x))
             timer.mark("network")
-            if self.gpu is not None:
+            if gpu is not None:
                 x = x.cpu()
                 timer.mark("transfers")
         return x.numpy()
 
-    def _finished(self, x: torch.Tensor) -> torch.Tensor:
-        if self.gpu is not None:
-            torch.cuda.current_stream(self.gpu).synchronize()
+    def _synchronised(self, x: torch.Tensor) -> torch.Tensor:
+        if self.options.gpu is not None:
+            torch.cuda.current_stream(self.options.gpu).synchronize()
         return x

@@ -33,7 +33,7 @@ class GpuArray:
         }
 
 
-def packed(address: int, shape: tuple[int, ...], owner: object) -> GpuArray:
+def contiguous(address: int, shape: tuple[int, ...], owner: object) -> GpuArray:
     """Describe a contiguous image or mask."""
     strides = (shape[1] * shape[2], shape[2], 1) if len(shape) == 3 else (shape[1], 1)
     return GpuArray(address, shape, strides, owner)
@@ -54,11 +54,11 @@ def gpu_image(image: Any, gpu: Gpu) -> GpuArray:
         index = call("cuPointerGetAttribute", attribute, address)
     if index != gpu.index:
         raise PidnetError(f"the image is on cuda:{index} and the engine is on cuda:{gpu.index}")
-    strides = tuple(interface.get("strides") or packed(address, shape, None).strides)
-    return GpuArray(address, (*shape[:2], 3), strides, image, _producer(image, interface))
+    strides = tuple(interface.get("strides") or contiguous(address, shape, None).strides)
+    return GpuArray(address, (*shape[:2], 3), strides, image, _producing_stream(image, interface))
 
 
-def _producer(image: Any, interface: dict[str, Any]) -> int:
+def _producing_stream(image: Any, interface: dict[str, Any]) -> int:
     torch = sys.modules.get("torch")  # no tensor exists unless it has been imported
     if torch is not None and isinstance(image, torch.Tensor):  # whose interface names no stream
         return int(torch.cuda.current_stream(image.device).cuda_stream) or _LEGACY_DEFAULT_STREAM

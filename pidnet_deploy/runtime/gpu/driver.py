@@ -6,6 +6,7 @@ torch and CuPy use, so memory is shared with them freely.
 
 import ctypes
 import logging
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,12 @@ from typing import Any
 from pidnet_deploy.core.errors import PidnetError, require, summary
 
 OUT_OF_MEMORY = "the GPU is out of memory; use a smaller size or batch, or free some"
+FORKED = (
+    "CUDA was started before this process was forked, and does not work after a fork;"
+    ' start workers with multiprocessing\'s "spawn" method, or open the model only in the child'
+)
 _log = logging.getLogger(__name__)
+_started_in = 0  # the process that initialised CUDA
 
 
 class NoGpuError(PidnetError):
@@ -44,8 +50,15 @@ def api() -> Any:
     return require("cuda.bindings.driver", "tensorrt")
 
 
+def lost_in_fork() -> bool:
+    """Say whether CUDA was initialised in a process from which this one was forked."""
+    return _started_in not in (0, os.getpid())
+
+
 def call(name: str, *args: Any) -> Any:
     """Call the driver, raise on failure, and return the call's one result or a list of them."""
+    if lost_in_fork():
+        raise PidnetError(FORKED)
     status, *results = getattr(api(), name)(*args)
     if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise GpuMemoryError(OUT_OF_MEMORY)
@@ -56,6 +69,7 @@ def call(name: str, *args: Any) -> Any:
 
 def count_gpus() -> int:
     """Count the GPUs, or raise NoGpuError with the reason why there are none."""
+    global _started_in
     try:
         ctypes.CDLL("nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1")
     except OSError as error:
@@ -63,6 +77,7 @@ def count_gpus() -> int:
     api()
     try:
         call("cuInit", 0)
+        _started_in = os.getpid()
         return int(call("cuDeviceGetCount"))
     except (PidnetError, RuntimeError) as error:
         raise NoGpuError(f"no NVIDIA GPU can be used here: {summary(error)}") from error

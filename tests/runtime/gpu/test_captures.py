@@ -101,7 +101,7 @@ def test_an_error_inside_a_capture_is_the_one_reported(
         raise torch.OutOfMemoryError
 
     with open_on_gpu(small_onnx) as segmenter:
-        failing = segmenter._engine.network.steps[step]
+        failing = segmenter._pipeline.model.network.steps[step]
         as_captures_begin("cuda", lambda: vars(failing).update(run=fail, run_cudnn=fail))
         with pytest.raises(PidnetError, match="out of memory"):
             segmenter.predict(IMAGES[0])

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,11 +21,14 @@ from pidnet_deploy.core.files import sha256
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.runtime.base import PhaseTimer
-from pidnet_deploy.runtime.gpu import pool, trt
-from pidnet_deploy.runtime.gpu.arrays import GpuArray, gpu_image, packed
+from pidnet_deploy.runtime.gpu import allocator, trt
+from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous, gpu_image
 from pidnet_deploy.runtime.gpu.driver import Memory, Stream, api, call, open_gpu
-from pidnet_deploy.runtime.gpu.launch import Kernels
+from pidnet_deploy.runtime.gpu.kernels import Kernels
 from tests.imaging.test_kernels import assert_best_class, seeds, sizes, small
+from tests.runtime import stride_four
+from tests.runtime.gpu.conftest import EMULATED
+from tests.runtime.test_processes import in_forked_child
 from tests.support import damage
 
 pytestmark = pytest.mark.gpu
@@ -67,16 +71,18 @@ def test_the_resize_kernel(launcher, source, size, bgr, rng):
     assert np.abs(download(out) - exact).max() <= 0.501
 
 
-@given(small, sizes, st.sampled_from([1, 11, 256]), seeds)
-def test_the_mask_kernel(launcher, source, size, classes, rng):
+@given(small, sizes, st.sampled_from([1, 11, 256]), st.booleans(), seeds)
+def test_the_mask_kernel(launcher, source, size, classes, aligned, rng):
     gpu, kernels, stream = launcher
     logits = rng.normal(size=(classes, *source)).astype(np.float32)
     scores, flag = upload(logits), upload(np.zeros(1, np.int32))
     winners, out = upload(np.zeros(source, np.uint8)), upload(np.zeros(size, np.uint8))
     with gpu.current():
         kernels.winners(stream, scores.address, logits.shape, winners.address, flag.address)
-        kernels.mask(stream, scores.address, winners.address, logits.shape, out.address, size)
-    assert_best_class(download(out), logits)
+        kernels.mask(
+            stream, scores.address, winners.address, logits.shape, out.address, size, aligned
+        )
+    assert_best_class(download(out), logits, aligned)
     assert download(flag, np.int32) == 0
 
 
@@ -142,7 +148,7 @@ def test_gpu_arrays_may_have_any_strides(open_on_gpu, small_onnx):
     with open_on_gpu(small_onnx) as gpu:
         mask = gpu.predict(permuted).mask
         with pytest.raises(PidnetError, match="permuted"):
-            gpu.predict(packed(planes.address, (3, 99, 71), planes))
+            gpu.predict(contiguous(planes.address, (3, 99, 71), planes))
     assert mask.__cuda_array_interface__["shape"] == (99, 71)
     assert_as_on_the_cpu(small_onnx, IMAGES[4:5], [download(mask)])
 
@@ -180,7 +186,7 @@ def test_a_dynamic_plan_takes_memory_for_the_shape_in_use(build_engine, dynamic_
         assert open_gpu(0).used_bytes() - before < 64e6  # the largest shape needs far more
 
 
-def test_idle_lanes_give_way_when_memory_runs_out(open_on_gpu, dynamic_onnx, monkeypatch):
+def test_idle_sessions_give_way_when_memory_runs_out(open_on_gpu, dynamic_onnx, monkeypatch):
     """The limit is set on our own allocations, because the GPU may be shared."""
     held, allocate = weakref.WeakSet(), Memory.__init__
 
@@ -217,7 +223,7 @@ def test_a_dynamic_plan_keeps_memory_flat_over_many_sizes(build_engine, dynamic_
 
 
 def test_results_are_right_once_no_more_may_be_pinned(open_on_gpu, small_onnx, monkeypatch):
-    monkeypatch.setattr(pool, "_MOST_PINNED", 100_000)
+    monkeypatch.setattr(allocator, "_MOST_PINNED", 100_000)
     with open_on_gpu(small_onnx) as gpu:
         assert_as_on_the_cpu(
             small_onnx, IMAGES, [result.mask for result in list(gpu.stream(IMAGES))]
@@ -259,3 +265,49 @@ def test_a_driver_that_is_too_old_is_named(build_engine, small_onnx, monkeypatch
     monkeypatch.setattr(api(), "cuDriverGetVersion", lambda: (api().CUresult.CUDA_SUCCESS, 12060))
     with pytest.raises(PidnetError, match=r"for CUDA 13.*supports CUDA 12\.6.*-cu12\]"):
         Segmenter(plan)
+
+
+def test_the_card_gives_the_stride_and_the_corner_alignment(build_engine):
+    image = street_scene(stride_four.SIZE)
+    with Segmenter(build_engine(stride_four.write("four.onnx"), "four.plan")) as gpu:
+        np.testing.assert_allclose(gpu.logits(image), stride_four.logits(image), atol=1e-3)
+        masks = gpu.predict(image).mask, download(gpu.predict(upload(image)).mask)
+    for mask in masks:
+        stride_four.assert_right(mask, image)
+
+
+def test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on(open_on_gpu, small_onnx):
+    def child():
+        for use in (
+            lambda: gpu.predict(IMAGES[0]),
+            lambda: gpu.predict_batch(IMAGES),
+            lambda: gpu.buffer(8, 8),
+            lambda: next(stream),
+            lambda: pickle.loads(pickled),
+        ):
+            with pytest.raises(PidnetError, match=r"forked.*spawn"):
+                use()
+        gpu.close()
+
+    with open_on_gpu(small_onnx) as gpu:
+        pickled, stream = pickle.dumps(gpu), gpu.stream(IMAGES)
+        first = next(stream)
+        in_forked_child(child)
+        assert_as_on_the_cpu(small_onnx, IMAGES, [result.mask for result in (first, *stream)])
+    with pickle.loads(pickled) as copy:
+        assert (copy.backend, copy.device, copy.precision) == (gpu.backend, "cuda:0", "fp32")
+        np.testing.assert_array_equal(copy.predict(IMAGES[0]).mask, first.mask)
+
+
+def test_closing_frees_the_memory_and_ends_a_half_read_stream(open_on_gpu, small_onnx):
+    gc.collect()
+    before = open_gpu(0).used_bytes()
+    gpu = open_on_gpu(small_onnx)
+    gpu.predict(IMAGES[0])
+    next(stream := gpu.stream(IMAGES))
+    gpu.close()
+    with pytest.raises(PidnetError, match="closed"):
+        list(stream)
+    gc.collect()
+    if EMULATED:  # a real GPU may be shared, and keeps its libraries' kernels loaded
+        assert open_gpu(0).used_bytes() <= before

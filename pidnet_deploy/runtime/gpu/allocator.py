@@ -1,4 +1,4 @@
-"""Arrays for callers to keep, in pinned or device memory."""
+"""Allocating the images and masks that callers keep, in pinned or device memory."""
 
 import ctypes
 import math
@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.runtime.gpu.arrays import GpuArray, packed
+from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous
 from pidnet_deploy.runtime.gpu.driver import Gpu, Memory, Pinned
 
 _MOST_PINNED = 2**29  # bytes; it cannot be swapped
@@ -17,8 +17,8 @@ _SLAB_ARRAYS, _SLAB_BYTES = 16, 2**25  # the most in one allocation of device me
 _ALIGNMENT = 256
 
 
-class Pool:
-    """Allocating either kind of memory takes longer than a frame does, so it is done rarely."""
+class Allocator:
+    """Reuses or subdivides blocks, because a driver allocation takes longer than a frame."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -29,7 +29,7 @@ class Pool:
         self._lock = threading.Lock()
 
     def host_array(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """Return a pinned array, or an ordinary one if callers hold all that may be pinned."""
+        """Return a pinned array, or an ordinary one once the limit on pinned memory is reached."""
         size = _block_size(shape)
         with self._lock:
             block = self._reuse(size)
@@ -60,15 +60,15 @@ class Pool:
                 self._slab, self._slab_used = Memory(self._gpu, count * size), 0
             address = self._slab.address + self._slab_used
             self._slab_used += size
-            return packed(address, shape, self._slab)
+            return contiguous(address, shape, self._slab)
 
-    def holds(self, array: NDArray[np.uint8]) -> bool:
+    def is_pinned(self, array: NDArray[np.uint8]) -> bool:
         """Say whether a host array is pinned."""
         address = array.ctypes.data
         with self._lock:
             return any(0 <= address - block.address < block.size for block in self._pinned)
 
-    def release(self) -> None:
+    def free_idle(self) -> None:
         """Free the blocks that nobody holds."""
         with self._lock:
             self._idle.clear()

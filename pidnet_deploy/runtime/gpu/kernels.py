@@ -12,7 +12,7 @@ _BLOCK = (32, 8)
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "resize": (c_void_p, c_int, c_int, c_longlong, c_longlong, c_longlong, c_void_p, c_int, c_int),
     "winners": (c_void_p, c_int, c_int, c_int, c_void_p, c_void_p),
-    "mask": (c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_int, c_int),
+    "mask": (c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_int, c_int, c_int),
 }
 LogitsShape = tuple[int, int, int]  # classes, height, width
 
@@ -34,14 +34,21 @@ class Kernels:
         self._launch("resize", stream, size, red, *image.shape[:2], row, pixel, channel, out, *size)
 
     def winners(self, stream: Stream, logits: int, shape: LogitsShape, out: int, flag: int) -> None:
-        """Write each logit's class, and set `flag` if one is not finite."""
+        """Write the argmax at the logits' own size, and set `flag` if a logit is not finite."""
         self._launch("winners", stream, shape[1:], logits, *shape, out, flag)
 
     def mask(
-        self, stream: Stream, logits: int, winners: int, shape: LogitsShape, out: int, size: Size
+        self,
+        stream: Stream,
+        logits: int,
+        winners: int,
+        shape: LogitsShape,
+        out: int,
+        size: Size,
+        align_corners: bool,
     ) -> None:
         """Write the mask at the given size."""
-        self._launch("mask", stream, size, logits, winners, *shape, out, *size)
+        self._launch("mask", stream, size, logits, winners, *shape, out, *size, int(align_corners))
 
     def _launch(self, name: str, stream: Stream, size: Size, *values: int) -> None:
         grid = -(-size[1] // _BLOCK[0]), -(-size[0] // _BLOCK[1]), 1

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _SUFFIXES: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
 
 
-class Artefact:
-    """A model, in the forms that backends ask for. Each form is made once, on request."""
+class ModelFile:
+    """A model's file, converted on first use to whichever form a backend needs."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
