@@ -11,6 +11,13 @@ constexpr int format_version = 2;
 constexpr int max_side = 16384;
 constexpr std::size_t max_pixels = std::size_t(1) << 26;
 constexpr std::size_t max_classes = 256;
+constexpr int max_output_stride = 256;
+
+// Version 1 describes only PIDNet, so it has no need for these keys.
+void migrate_from_version_1(nlohmann::json& json) {
+  json["output_stride"] = 8;
+  json["align_corners"] = true;
+}
 
 Card read(const nlohmann::json& json) {
   Card card;
@@ -18,6 +25,8 @@ Card read(const nlohmann::json& json) {
   json.at("palette").get_to(card.palette);
   json.at("precision").get_to(card.precision);
   json.at("output").get_to(card.output);
+  json.at("output_stride").get_to(card.output_stride);
+  json.at("align_corners").get_to(card.align_corners);
   if (const auto& size = json.at("size"); !size.is_null()) card.size = Size{size.at(0), size.at(1)};
   if (const auto plan = json.value("plan", nlohmann::json()); !plan.is_null()) {
     const auto text = [&](const char* key) { return plan.at(key).get<std::string>(); };
@@ -42,10 +51,17 @@ Card parse_card(std::string_view text, const std::string& source) {
   const std::string subject = "the card of " + source;
   Card card;
   try {
-    const auto json = nlohmann::json::parse(text);
-    if (const int version = json.at("format_version"); version < 1 || version > format_version)
+    auto json = nlohmann::json::parse(text);
+    const auto version = json.at("format_version").get<std::int64_t>();
+    if (version < 1 || version > format_version)
       throw Error(subject + " has format version " + std::to_string(version) +
-                  ", and this release reads version 1; upgrade the library");
+                  ", and this release reads versions 1 to " + std::to_string(format_version) +
+                  "; upgrade the library");
+    if (version == 1) migrate_from_version_1(json);
+    if (const auto& stride = json.at("output_stride");
+        !stride.is_number_integer() || stride < 1 || stride > max_output_stride)
+      throw Error(subject + " must have an output stride from 1 to " +
+                  std::to_string(max_output_stride) + "; export the model again");
     card = read(json);
   } catch (const nlohmann::json::exception& error) {
     throw Error(subject + " is damaged (" + error.what() + "); export the model again");

@@ -13,7 +13,6 @@ struct Size {
   int width = 0;
 
   std::size_t pixels() const { return std::size_t(height) * width; }
-  Size of_logits() const { return {(height + 7) / 8, (width + 7) / 8}; }
   std::string text() const { return std::to_string(height) + "x" + std::to_string(width); }
   bool operator==(Size other) const { return height == other.height && width == other.width; }
 };
@@ -33,6 +32,12 @@ struct Card {
   std::string output;
   std::optional<Plan> plan;
   int outputs = 0;  // of the head: one for each class, or one that is thresholded at 0
+  int output_stride = 0;
+  bool align_corners = false;  // in the bilinear upsampling from the logits to the mask
+
+  Size logits_size(Size input) const {
+    return {(input.height - 1) / output_stride + 1, (input.width - 1) / output_stride + 1};
+  }
 };
 
 // `source` names the file in errors.

@@ -1,18 +1,18 @@
-// The path around a network on the GPU: upload, resize, network, mask and download.
+// The pipeline for models in device memory: upload, resize, network, mask and download.
 // It launches the same kernels as Python does, from pidnet_deploy/imaging/pipeline.ptx.
 #pragma once
 
 #include <list>
 
 #include "driver.hpp"
-#include "engine.hpp"
+#include "pipeline.hpp"
 #include "workers.hpp"
 
 namespace pidnet {
 
-class GpuEngine : public Engine {
+class GpuPipeline : public Pipeline {
  public:
-  GpuEngine(Card model, int device);
+  GpuPipeline(Card model, int device);
   void segment(const Image& image, std::uint8_t* mask) final;
   void segment_on_device(const Image& image, std::uint8_t* mask, void* stream) final;
 
@@ -26,18 +26,18 @@ class GpuEngine : public Engine {
     void* other;  // for the card's mask or probabilities, where the plan has those
   };
 
-  // Returns a function that queues the network on the stream.
+  // Returns a function that enqueues the network on the stream.
   virtual std::function<void()> bind(const Binding& binding, CUstream stream) = 0;
 
-  // Drops what `bind` returned. A backend calls this before it destroys what those functions use.
-  void unbind() { lanes_.clear(); }
+  // A backend calls this before it destroys anything that the functions from `bind` use.
+  void drop_sessions() { sessions_.clear(); }
 
   cuda::Gpu gpu_;
-  bool captures_itself_ = false;  // whether the backend records a CUDA graph of its own
+  bool backend_captures_ = false;  // whether the backend records a CUDA graph of its own
 
  private:
-  // All that one input size needs.
-  struct Lane {
+  // The buffers and the graph for one input size.
+  struct Session {
     Binding binding;
     std::list<cuda::Buffer> memory;
     std::function<void()> network;
@@ -46,13 +46,13 @@ class GpuEngine : public Engine {
 
   void segment_once(const Image& image, std::uint8_t* mask);
   void retry_with_more_memory(const std::function<void()>& attempt);
-  Lane& lane_for(const Image& image);
-  Lane new_lane(Size size);
-  cuda::Owned<CUgraphExec> capture(const std::function<void()>& queue);
-  void queue_resize(const Image& image, const Lane& lane);
-  void queue_network(const Lane& lane);
-  void queue_mask(const Lane& lane, std::uint8_t* mask, Size size);
-  void wait_for(const std::function<void()>& queue);
+  Session& session_for(const Image& image);
+  Session new_session(Size size);
+  cuda::Owned<CUgraphExec> capture(const std::function<void()>& enqueue);
+  void enqueue_resize(const Image& image, const Session& session);
+  void enqueue_network(const Session& session);
+  void enqueue_mask(const Session& session, std::uint8_t* mask, Size size);
+  void run_and_wait(const std::function<void()>& enqueue);
   template <typename... Arguments>
   void launch(const char* kernel, Size size, Arguments... arguments);
 
@@ -61,9 +61,9 @@ class GpuEngine : public Engine {
   cuda::Owned<CUstream> stream_;
   cuda::Owned<CUevent> event_;
   cuda::Buffer host_image_, host_mask_, flag_, image_, winners_, mask_;
-  int* failed_;
-  Workers copiers_{0};
-  std::list<Lane> lanes_;  // the most recently used comes first
+  int* not_finite_;
+  Workers copy_threads_{0};
+  std::list<Session> sessions_;  // the most recently used comes first
 };
 
 }  // namespace pidnet

@@ -1,14 +1,14 @@
-// The path around a network that takes and returns host memory.
+// The pipeline for models in host memory: resize, network and mask on the CPU.
 #pragma once
 
-#include "engine.hpp"
+#include "pipeline.hpp"
 #include "kernels.hpp"
 
 namespace pidnet {
 
-class HostEngine : public Engine {
+class HostPipeline : public Pipeline {
  public:
-  explicit HostEngine(int threads) : workers_(threads) {}
+  explicit HostPipeline(int threads) : workers_(threads) {}
 
   void segment(const Image& image, std::uint8_t* mask) final {
     const Size own{image.height, image.width}, size = input_size(image);
@@ -19,7 +19,8 @@ class HostEngine : public Engine {
       input = input_.data();
     }
     const Logits logits = run(input, size);
-    decode_mask(logits.classes == 1 ? with_background(logits) : logits, mask, own, workers_);
+    decode_mask(logits.classes == 1 ? with_background(logits) : logits, mask, own, card.align_corners,
+                workers_);
   }
 
  protected:

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "engine.hpp"
+#include "pipeline.hpp"
 
 // One library serves any x86 processor, and takes the widest vectors that each has.
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
@@ -18,7 +18,7 @@ namespace {
 
 using Byte = std::uint8_t;
 
-// An output position's two inputs, and the second one's share.
+// An output position's two inputs, and the second one's weight.
 struct Tap {
   int first, second;
   float share;
@@ -55,8 +55,8 @@ constexpr int lanes = 8;
 
 // Along one axis: the first pixel of each cell between two logits, and each pixel's place in it.
 struct Cells {
-  Cells(int source, int target) : starts(source + 1, 0) {
-    for (const Tap& tap : taps(source, target, true))
+  Cells(int source, int target, bool align_corners) : starts(source + 1, 0) {
+    for (const Tap& tap : taps(source, target, align_corners))
       ++starts[tap.first + 1], shares.push_back(tap.share);
     for (int n = 0; n < source; ++n) starts[n + 1] += starts[n];
     shares.resize(target + lanes);
@@ -152,9 +152,10 @@ void resize(const Image& image, Byte* out, Size size, Workers& workers) {
   });
 }
 
-void decode_mask(const Logits& logits, Byte* mask, Size size, Workers& workers) {
+void decode_mask(const Logits& logits, Byte* mask, Size size, bool align_corners, Workers& workers) {
   const int height = logits.size.height;
-  const Cells down(height, size.height), across(logits.size.width, size.width);
+  const Cells down(height, size.height, align_corners);
+  const Cells across(logits.size.width, size.width, align_corners);
   workers.run(size.pixels() >> 17, [&](int part, int parts) {
     Row high, low;
     const int first = height * part / parts;

@@ -1,4 +1,4 @@
-// The host's forms of the resize and mask kernels, defined in pidnet_deploy/imaging/reference.py.
+// The CPU's resize and mask kernels. pidnet_deploy/imaging/reference.py defines their results.
 // They stay outside the graph, whose own Resize and ArgMax take several times as long.
 #pragma once
 
@@ -19,6 +19,7 @@ struct Logits {
 void resize(const Image& image, std::uint8_t* out, Size size, Workers& workers);
 
 // Upsamples and takes the argmax in one pass. Throws if a score is not finite.
-void decode_mask(const Logits& logits, std::uint8_t* mask, Size size, Workers& workers);
+void decode_mask(const Logits& logits, std::uint8_t* mask, Size size, bool align_corners,
+                 Workers& workers);
 
 }  // namespace pidnet

@@ -29,15 +29,15 @@ template <typename T>
 Word word(T* address) { return reinterpret_cast<Word>(address); }
 
 // Zeroed memory, in huge pages where the system grants them.
-class Block {
+class MappedMemory {
  public:
-  explicit Block(std::size_t size) : size_(std::max<std::size_t>(size, 1)) {
+  explicit MappedMemory(std::size_t size) : size_(std::max<std::size_t>(size, 1)) {
     data_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data_ == MAP_FAILED) throw std::bad_alloc();
     madvise(data_, size_, MADV_HUGEPAGE);
   }
-  Block(const Block&) = delete;
-  ~Block() { munmap(data_, size_); }
+  MappedMemory(const MappedMemory&) = delete;
+  ~MappedMemory() { munmap(data_, size_); }
   char* at(std::size_t offset) const { return static_cast<char*>(data_) + offset; }
 
  private:
@@ -46,9 +46,9 @@ class Block {
 };
 
 // A shared object that is loaded from memory.
-class Code {
+class SharedObject {
  public:
-  explicit Code(std::string_view bytes) : file_(memfd_create("pidnet", MFD_CLOEXEC)) {
+  explicit SharedObject(std::string_view bytes) : file_(memfd_create("pidnet", MFD_CLOEXEC)) {
     // The file stays open, because the loader knows a library by this name.
     const std::string name = "/proc/self/fd/" + std::to_string(file_);
     const bool written = write(file_, bytes.data(), bytes.size()) == ssize_t(bytes.size());
@@ -57,8 +57,8 @@ class Code {
     close(file_);
     throw Error("cannot load the engine's code (" + reason + "); open the ONNX file instead");
   }
-  Code(const Code&) = delete;
-  ~Code() { dlclose(handle_), close(file_); }
+  SharedObject(const SharedObject&) = delete;
+  ~SharedObject() { dlclose(handle_), close(file_); }
   void* function(const std::string& name) const { return dlsym(handle_, name.c_str()); }
 
  private:
@@ -75,10 +75,10 @@ void check_processor(const Json& needs, const std::string& path) {
       throw Error(path + " was built for a processor with " + flag + ", which this one lacks" + rebuild);
 }
 
-class NativeEngine : public HostEngine {
+class NativePipeline : public HostPipeline {
  public:
-  NativeEngine(const Json& header, std::string_view body, const std::string& path, int threads)
-      : HostEngine(threads), code_(body.substr(0, header.at("code"))), memory_(header.at("memory")) {
+  NativePipeline(const Json& header, std::string_view body, const std::string& path, int threads)
+      : HostPipeline(threads), code_(body.substr(0, header.at("code"))), memory_(header.at("memory")) {
     backend = "native";
     card = parse_card(header.at("card").dump(), path);
     precision = card.precision == "int8" ? "int8" : "fp32";
@@ -88,7 +88,7 @@ class NativeEngine : public HostEngine {
       std::memset(memory_.at(offset), int(value), size);
     const auto [offset, row, pixel] = header.at("logits").get<std::array<std::size_t, 3>>();
     logits_ = {reinterpret_cast<float*>(memory_.at(offset)), card.outputs,
-               card.size->of_logits(), row / sizeof(float), pixel / sizeof(float), 1};
+               card.logits_size(card.size.value()), row / sizeof(float), pixel / sizeof(float), 1};
     scheduler_ = reinterpret_cast<Scheduler>(code_.function(header.at("scheduler")));
     for (const Json& step : header.at("steps")) add(step);
     counter_bytes_ = tables_.size() * (workers_.count() + 1) * header.at("counter").get<std::size_t>();
@@ -125,9 +125,9 @@ class NativeEngine : public HostEngine {
     return logits_;
   }
 
-  Code code_;
-  Block memory_;
-  std::optional<Block> counters_, scratch_;
+  SharedObject code_;
+  MappedMemory memory_;
+  std::optional<MappedMemory> counters_, scratch_;
   std::size_t counter_bytes_ = 0, scratch_bytes_ = 0;
   std::vector<std::vector<Word>> tables_;
   std::vector<Word> steps_;
@@ -138,7 +138,7 @@ class NativeEngine : public HostEngine {
 
 }  // namespace
 
-std::unique_ptr<Engine> open_native(std::string data, const std::string& path, const Options& options) {
+std::unique_ptr<Pipeline> open_native(std::string data, const std::string& path, const Options& options) {
   const auto rest = std::string_view(data).substr(std::min(magic_bytes + hash_bytes, data.size()));
   if (data.substr(magic_bytes, hash_bytes) != sha256(rest))
     throw Error(path + " is cut off or damaged; copy it again, or run pidnet-build-engine --cpu");
@@ -148,7 +148,7 @@ std::unique_ptr<Engine> open_native(std::string data, const std::string& path, c
     if (header.at("format_version") != format_version)
       throw Error(path + " is from another release of pidnet-deploy" + rebuild);
     check_processor(header.at("needs"), path);
-    return std::make_unique<NativeEngine>(header, rest.substr(end + 1), path, options.threads);
+    return std::make_unique<NativePipeline>(header, rest.substr(end + 1), path, options.threads);
   } catch (const Json::exception& error) {
     throw Error(path + " is damaged (" + error.what() + ")" + rebuild);
   }

@@ -8,10 +8,10 @@
 namespace pidnet {
 namespace {
 
-class OpenVinoEngine : public HostEngine {
+class OpenVinoPipeline : public HostPipeline {
  public:
-  OpenVinoEngine(const std::string& data, const std::string& path, const Options& options)
-      : HostEngine(options.threads) {
+  OpenVinoPipeline(const std::string& data, const std::string& path, const Options& options)
+      : HostPipeline(options.threads) {
     backend = "openvino";
     const auto whole = core_.read_model(data, ov::Tensor());
     if (!whole->has_rt_info("framework", "pidnet_card"))
@@ -52,7 +52,7 @@ class OpenVinoEngine : public HostEngine {
   }
 
   Logits run(const std::uint8_t* image, Size size) override {
-    const Size small = size.of_logits();
+    const Size small = card.logits_size(size);
     if (batch_ > 1) {  // a fixed batch must be filled
       padded_.resize(batch_ * 3 * size.pixels());
       std::copy_n(image, 3 * size.pixels(), padded_.begin());
@@ -81,10 +81,10 @@ class OpenVinoEngine : public HostEngine {
 
 }  // namespace
 
-std::unique_ptr<Engine> open_openvino(std::string data, const std::string& path,
+std::unique_ptr<Pipeline> open_openvino(std::string data, const std::string& path,
                                       const Options& options) {
   try {
-    return std::make_unique<OpenVinoEngine>(data, path, options);
+    return std::make_unique<OpenVinoPipeline>(data, path, options);
   } catch (const ov::Exception& error) {
     throw Error(path + " is cut off, damaged or not from pidnet-export; export it again. OpenVINO "
                        "says: " + error.what());

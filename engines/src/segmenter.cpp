@@ -1,6 +1,6 @@
 #include <mutex>
 
-#include "engine.hpp"
+#include "pipeline.hpp"
 #include "files.hpp"
 
 namespace pidnet {
@@ -22,7 +22,7 @@ Card plan_card(const std::string& data, const std::string& path) {
   return card;
 }
 
-std::unique_ptr<Engine> open(const std::string& path, const Options& options) {
+std::unique_ptr<Pipeline> open(const std::string& path, const Options& options) {
   std::string data = read_file(path);
   const std::string start = data.substr(0, 8);
   if (start == "PIDNETCP") return open_native(std::move(data), path, options);
@@ -47,7 +47,7 @@ std::unique_ptr<Engine> open(const std::string& path, const Options& options) {
 
 // Running out of memory or of threads is an `Error` too.
 template <typename Action>
-void guarded(Action action) try {
+void translate_errors(Action action) try {
   action();
 } catch (const std::bad_alloc&) {
   throw Error("out of memory; use a smaller size");
@@ -74,15 +74,15 @@ std::uint8_t* checked(std::uint8_t* mask) {
 }  // namespace
 
 struct Segmenter::State {
-  std::unique_ptr<Engine> engine;
-  std::mutex turn;
+  std::unique_ptr<Pipeline> pipeline;
+  std::mutex mutex;
 };
 
 Segmenter::Segmenter(const std::filesystem::path& model, const Options& options)
     : state_(std::make_unique<State>()) {
   if (options.threads < 0 || options.threads > max_threads)
     throw Error("threads must be from 0 to 1024, not " + std::to_string(options.threads));
-  guarded([&] { state_->engine = open(model.string(), options); });
+  translate_errors([&] { state_->pipeline = open(model.string(), options); });
   if (!options.precision.empty() && options.precision != precision())
     throw Error(backend() + " would run " + model.string() + " as " + precision() + ", not " +
                 options.precision + "; leave the precision empty, or open another file");
@@ -100,26 +100,26 @@ Segmenter::State& Segmenter::state() const {
 Mask Segmenter::predict(const Image& image) {
   checked(image);  // before its size is allocated
   Mask mask{image.height, image.width, {}};
-  guarded([&] { mask.ids.resize(Size{image.height, image.width}.pixels()); });
+  translate_errors([&] { mask.ids.resize(Size{image.height, image.width}.pixels()); });
   predict(image, mask.ids.data());
   return mask;
 }
 
 void Segmenter::predict(const Image& image, std::uint8_t* mask) {
-  const std::lock_guard lock(state().turn);
-  guarded([&] { state().engine->segment(checked(image), checked(mask)); });
+  const std::lock_guard lock(state().mutex);
+  translate_errors([&] { state().pipeline->segment(checked(image), checked(mask)); });
 }
 
 void Segmenter::predict_on_device(const Image& image, std::uint8_t* mask, void* stream) {
-  const std::lock_guard lock(state().turn);
-  guarded([&] { state().engine->segment_on_device(checked(image), checked(mask), stream); });
+  const std::lock_guard lock(state().mutex);
+  translate_errors([&] { state().pipeline->segment_on_device(checked(image), checked(mask), stream); });
 }
 
-const std::vector<std::string>& Segmenter::classes() const { return state().engine->card.classes; }
+const std::vector<std::string>& Segmenter::classes() const { return state().pipeline->card.classes; }
 const std::vector<std::array<std::uint8_t, 3>>& Segmenter::palette() const {
-  return state().engine->card.palette;
+  return state().pipeline->card.palette;
 }
-const std::string& Segmenter::backend() const { return state().engine->backend; }
-const std::string& Segmenter::precision() const { return state().engine->precision; }
+const std::string& Segmenter::backend() const { return state().pipeline->backend; }
+const std::string& Segmenter::precision() const { return state().pipeline->precision; }
 
 }  // namespace pidnet

@@ -1,4 +1,4 @@
-// The `tensorrt` backend: a plan, as the network in the GPU path.
+// The `tensorrt` backend: a plan, in the GPU pipeline.
 #include <NvInferRuntime.h>
 
 #include <utility>
@@ -8,7 +8,7 @@
 namespace pidnet {
 namespace {
 
-// TensorRT's own allocation would be for the profile's largest shape, in every lane.
+// TensorRT's own allocation would be for the profile's largest shape, in every session.
 constexpr auto user_managed = nvinfer1::ExecutionContextAllocationStrategy::kUSER_MANAGED;
 
 // Keeps what TensorRT reports, which it does on the calling thread, for that thread's next error.
@@ -30,11 +30,11 @@ class Logger : public nvinfer1::ILogger {
   static inline thread_local std::string latest_;
 };
 
-class TensorRtEngine : public GpuEngine {
+class TensorRtPipeline : public GpuPipeline {
  public:
   // The base finds the GPU first: without one, TensorRT can crash.
-  TensorRtEngine(const std::string& data, const std::string& path, Card model, int device)
-      : GpuEngine(std::move(model), device) {
+  TensorRtPipeline(const std::string& data, const std::string& path, Card model, int device)
+      : GpuPipeline(std::move(model), device) {
     backend = "tensorrt";
     const auto current = gpu_.current();
     runtime_ = owned(nvinfer1::createInferRuntime(Logger::get()));
@@ -44,14 +44,14 @@ class TensorRtEngine : public GpuEngine {
     engine_ = owned(runtime_->deserializeCudaEngine(data.data(), data.size()));
     if (!engine_)
       throw Logger::failure("TensorRT " + std::to_string(getInferLibVersion()) + " cannot run " + path,
-                            "It was built by " + card.plan->origin + 
+                            "It was built by " + card.plan->origin +
                                 "; run pidnet-build-engine here, with the TensorRT release that this library uses");
     const auto logits = engine_->getTensorShape("logits");
     if (logits.nbDims != 4 || std::size_t(logits.d[1]) != card.classes.size())
       throw Error("the card of " + path + " does not describe it; run pidnet-build-engine again");
 #ifdef TRT_MAJOR_RTX
     // RTX runs fallback kernels while it compiles those for a shape, and only it knows when to capture.
-    captures_itself_ = true;
+    backend_captures_ = true;
     config_ = owned(engine_->createRuntimeConfig());
     if (config_) kernels_ = owned(config_->createRuntimeCache());
     if (!kernels_ || !config_->setRuntimeCache(*kernels_) ||
@@ -61,7 +61,7 @@ class TensorRtEngine : public GpuEngine {
 #endif
   }
 
-  ~TensorRtEngine() override { unbind(); }
+  ~TensorRtPipeline() override { drop_sessions(); }
 
  private:
   template <typename T>
@@ -102,9 +102,9 @@ class TensorRtEngine : public GpuEngine {
 
 }  // namespace
 
-std::unique_ptr<Engine> open_tensorrt(std::string data, const std::string& path, Card card,
+std::unique_ptr<Pipeline> open_tensorrt(std::string data, const std::string& path, Card card,
                                       const Options& options) {
-  return std::make_unique<TensorRtEngine>(data, path, std::move(card), options.device);
+  return std::make_unique<TensorRtPipeline>(data, path, std::move(card), options.device);
 }
 
 }  // namespace pidnet

@@ -12,19 +12,20 @@
 
 using namespace pidnet;
 
-// Three classes, whose scores are the channels of every eighth pixel.
-void network(const std::uint8_t* image, Size size, float* logits) {
+// Three classes, whose scores are the channels of one pixel in each stride.
+void network(const Card& card, const std::uint8_t* image, Size size, float* logits) {
   for (int c = 0; c < 3; ++c)
-    for (int y = 0; y < size.height; y += 8)
-      for (int x = 0; x < size.width; x += 8) *logits++ = image[(y * size.width + x) * 3 + c] + c * 0.31f;
+    for (int y = 0; y < size.height; y += card.output_stride)
+      for (int x = 0; x < size.width; x += card.output_stride)
+        *logits++ = image[(y * size.width + x) * 3 + c] + c * 0.31f;
 }
 
-struct OnHost : HostEngine {
-  explicit OnHost(Card model) : HostEngine(3) { card = model; }
+struct OnHost : HostPipeline {
+  explicit OnHost(Card model) : HostPipeline(3) { card = model; }
   Logits run(const std::uint8_t* image, Size size) override {
-    const Size small = size.of_logits();
+    const Size small = card.logits_size(size);
     logits.resize(3 * small.pixels());
-    network(image, size, logits.data());
+    network(card, image, size, logits.data());
     return {logits.data(), 3, small, std::size_t(small.width), 1, small.pixels()};
   }
   std::vector<float> logits;
@@ -34,23 +35,24 @@ bool damaged = false;
 std::function<void()> on_enqueue = [] {};
 std::size_t activation_bytes = 0;
 
-struct OnGpu : GpuEngine {
-  using GpuEngine::GpuEngine;
-  void leave_graphs_to_the_backend() { captures_itself_ = true; }
+struct OnGpu : GpuPipeline {
+  using GpuPipeline::GpuPipeline;
+  using Call = std::pair<Binding, Card>;
+  void leave_graphs_to_the_backend() { backend_captures_ = true; }
   std::function<void()> bind(const Binding& binding, CUstream stream) override {
     const auto activations = std::make_shared<cuda::Buffer>(gpu_, cuda::Buffer::device);
     activations->reserve(activation_bytes);
-    return [stream, activations, kept = std::make_shared<Binding>(binding)] {
+    return [stream, activations, kept = std::make_shared<Call>(binding, card)] {
       on_enqueue();
       const CUhostFn run = [](void* data) {
-        const auto& to = *static_cast<Binding*>(data);
-        network(static_cast<std::uint8_t*>(to.image), to.size, static_cast<float*>(to.logits));
+        const auto& [to, card] = *static_cast<Call*>(data);
+        network(card, static_cast<std::uint8_t*>(to.image), to.size, static_cast<float*>(to.logits));
         if (damaged) *static_cast<float*>(to.logits) = NAN;
-        const Size small = to.size.of_logits();
+        const Size small = card.logits_size(to.size);
         Workers one(1);
         if (to.other && !damaged)
           decode_mask({static_cast<float*>(to.logits), 3, small, std::size_t(small.width), 1, small.pixels()},
-                      static_cast<std::uint8_t*>(to.other), to.size, one);
+                      static_cast<std::uint8_t*>(to.other), to.size, card.align_corners, one);
       };
       CU(cuLaunchHostFunc, stream, run, kept.get());
     };
@@ -108,7 +110,7 @@ void check(const Card& card, const cuda::Gpu& gpu) {
 }
 
 // Segments a green image, in which the second class wins.
-void check_one(Engine& engine, int side) {
+void check_one(Pipeline& engine, int side) {
   std::vector<std::uint8_t> pixels(3 * side * side), mask(side * side);
   for (std::size_t n = 1; n < pixels.size(); n += 3) pixels[n] = 200;
   engine.segment({pixels.data(), side, side, std::size_t(3) * side}, mask.data());
@@ -116,7 +118,7 @@ void check_one(Engine& engine, int side) {
 }
 
 // Returns how often the network is enqueued over three frames, and what is logged.
-std::pair<int, std::string> three_frames(Engine& engine, const std::function<void()>& meanwhile) {
+std::pair<int, std::string> three_frames(Pipeline& engine, const std::function<void()>& meanwhile) {
   int count = 0;
   std::ostringstream log;
   auto* const before = std::clog.rdbuf(log.rdbuf());
@@ -163,7 +165,7 @@ void check_running_out_of_memory(const Card& card, const cuda::Gpu& gpu) {
   cuda::Buffer taken(gpu, cuda::Buffer::device);
   taken.reserve(spare - (3 << 20));
   OnGpu engine(card, 0);
-  activation_bytes = 2 << 20;  // so that one lane fits
+  activation_bytes = 2 << 20;  // so that one session fits
   for (const int side : {16, 17, 16}) check_one(engine, side);
   activation_bytes = 4 << 20;
   assert_refused("out of memory", [&] { check_one(engine, 18); });
@@ -174,6 +176,9 @@ void check_running_out_of_memory(const Card& card, const cuda::Gpu& gpu) {
 int main() {
   const cuda::Gpu gpu(0);
   Card card{{"a", "b", "c"}, {}, {}, "fp32", "", Plan{"", "", {2, 1, 1}, {2, 128, 128}}};
+  card.output_stride = 4, card.output = "logits";
+  check(card, gpu);
+  card.output_stride = 8, card.align_corners = true;
   for (const auto size : {std::optional<Size>(), std::optional(Size{64, 96})})
     for (const char* output : {"mask", "logits"}) card.size = size, card.output = output, check(card, gpu);
   card.size.reset();

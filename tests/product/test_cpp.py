@@ -1,5 +1,6 @@
 """The C++ library: built and installed with AddressSanitizer, and used from an outside project."""
 
+import lzma
 import os
 import random
 import shutil
@@ -14,11 +15,13 @@ import pytest
 from PIL import Image
 
 from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
-from pidnet_deploy.compiler.cpu import aot as ahead
+from pidnet_deploy.compiler.cpu import aot
 from pidnet_deploy.compiler.cpu.target import Target, host
 from pidnet_deploy.core.files import sha256
+from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene
 from tests import one_output
+from tests.runtime import stride_four
 from tests.support import ROOT, command, damage, needs_native, refused, save
 
 pytestmark = [
@@ -93,9 +96,9 @@ def error_of(programs, model, *images, **options):
     return done.stderr
 
 
-def assert_agrees(programs, model, reference, backend, sizes=SIZES, least=0.999, **options):
+def assert_agrees(programs, model, in_python, backend, sizes=SIZES, least=0.999, **options):
     arguments, expected = [], []
-    with Segmenter(reference, precision=options.get("precision")) as segmenter:
+    with Segmenter(in_python, precision=options.get("precision")) as segmenter:
         for index, (height, width) in enumerate(sizes):
             image, bgr = street_scene((height, width), index), index % 2
             expected.append(segmenter.predict(image).mask)
@@ -142,6 +145,33 @@ def test_an_int8_cpu_engine_agrees_with_python(programs, few_camvid):
     assert_agrees(programs, "pidnet_s.cpu", "pidnet_s.onnx", "native", SIZES[:3])
 
 
+def test_the_card_gives_the_stride_and_the_corner_alignment(programs):
+    model = stride_four.write("four.onnx")
+    for size in (stride_four.SIZE, (131, 77)):
+        (image := street_scene(size)).tofile("in")
+        assert run(programs, model, *size, 0, "rgb", "in").returncode == 0
+        stride_four.assert_right(np.fromfile("in.mask", np.uint8).reshape(size), image)
+    for changes, words in (
+        *(({"output_stride": n}, "from 1 to 256") for n in (0, -4, 257, 2**32 + 4, 4.5, "4")),
+        ({"output_stride": 8}, "does not describe"),
+        ({"output_stride": None}, "damaged"),
+        ({"align_corners": None}, "damaged"),
+        ({"align_corners": 0}, "damaged"),
+    ):
+        changed = stride_four.write("changed.onnx", **changes)
+        assert words in error_of(programs, changed, 4, 4, 0, "rgb", "in")
+
+
+def test_a_version_1_card_means_stride_8_and_aligned_corners(programs):
+    stored = ROOT / "tests" / "stored" / "v1.onnx.xz"
+    Path("v1.onnx").write_bytes(lzma.decompress(stored.read_bytes()))
+    (image := street_scene((131, 77))).tofile("in")
+    assert run(programs, "v1.onnx", 131, 77, 0, "rgb", "in").returncode == 0
+    with Segmenter("v1.onnx") as segmenter:
+        expected = reference.mask(segmenter.logits(image), (131, 77), align_corners=True)
+    assert (np.fromfile("in.mask", np.uint8) == expected.ravel()).mean() > 0.999
+
+
 def test_the_example(programs, packaged_onnx):
     save(image := street_scene((100, 150)), "in.ppm")
     assert "road" in call(programs / "example" / "segment", packaged_onnx, "in.ppm", "out.pgm")
@@ -179,13 +209,13 @@ def test_bad_files_are_errors(programs, cpu_engine, packaged_onnx, small_plan):
             assert "cut" in error_of(programs, "cut")
 
     rest = cpu_engine.read_bytes()[72:].replace(b'"needs":["avx2"', b'"needs":["avx9"', 1)
-    Path("other.cpu").write_bytes(ahead.MAGIC + sha256(rest).encode() + rest)
+    Path("other.cpu").write_bytes(aot.MAGIC + sha256(rest).encode() + rest)
     assert "avx9" in error_of(programs, "other.cpu")
 
     model = onnx.load(packaged_onnx)
     [card] = model.metadata_props
     for old, new, words in (
-        ('"format_version":1', '"format_version":2', "upgrade"),
+        ('"format_version":2', '"format_version":3', "reads versions 1 to 2; upgrade"),
         ('"size":[360', '"size":[352', "does not describe"),
         ('"classes":[', '"classes":[1,', "damaged"),
     ):
@@ -223,7 +253,7 @@ def test_a_plan_agrees_with_python(programs, packaged_onnx):
 
 def test_the_gpu_path_on_an_emulated_driver(emulated_driver):
     source = ROOT / "engines" / "src"
-    ptx = (ROOT / "pidnet_deploy" / "kernels" / "pipeline.ptx").read_text()
+    ptx = (ROOT / "pidnet_deploy" / "imaging" / "pipeline.ptx").read_text()
     header = (source.parent / "cmake" / "pipeline_ptx.hpp.in").read_text().replace("@ptx@", ptx)
     Path("pipeline_ptx.hpp").write_text(header)
     parts = [
@@ -265,7 +295,7 @@ def test_python_names_the_file_that_it_runs_instead(capsys, cpu_engine):
 def test_an_engine_asks_only_for_what_it_uses():
     zen = Target("znver5", "+avx2,+fma,+sse4a,+avx512bw,+avx512vnni,+avxvnni,+gfni")
     used = [
-        {f for f in ahead._narrowed(zen, q).features.split(",") if "+" in f} for q in (False, True)
+        {f for f in aot._narrowed(zen, q).features.split(",") if "+" in f} for q in (False, True)
     ]
     assert used[0] == {"+avx2", "+fma", "+avx512bw"}
     assert used[1] == used[0] | {"+avx512vnni"}

@@ -1,13 +1,13 @@
-// The contract that every backend keeps. Its images are valid, have a stride, and come one at a time.
+// The interface from an image to its mask. Images are valid, have a stride, and come one at a time.
 #pragma once
 
 #include "card.hpp"
 
 namespace pidnet {
 
-class Engine {
+class Pipeline {
  public:
-  virtual ~Engine() = default;
+  virtual ~Pipeline() = default;
   virtual void segment(const Image& image, std::uint8_t* mask) = 0;
   virtual void segment_on_device(const Image&, std::uint8_t*, void* /*stream*/) {
     throw Error("the " + backend + " backend reads host memory; use predict(), or open a plan");
@@ -29,8 +29,8 @@ inline constexpr char not_finite[] =
     "large for this precision";
 
 // Each takes the file's bytes, and its path for errors.
-std::unique_ptr<Engine> open_native(std::string data, const std::string& path, const Options&);
-std::unique_ptr<Engine> open_openvino(std::string data, const std::string& path, const Options&);
-std::unique_ptr<Engine> open_tensorrt(std::string data, const std::string& path, Card, const Options&);
+std::unique_ptr<Pipeline> open_native(std::string data, const std::string& path, const Options&);
+std::unique_ptr<Pipeline> open_openvino(std::string data, const std::string& path, const Options&);
+std::unique_ptr<Pipeline> open_tensorrt(std::string data, const std::string& path, Card, const Options&);
 
 }  // namespace pidnet
