@@ -21,7 +21,7 @@ using Byte = std::uint8_t;
 // An output position's two inputs, and the second one's weight.
 struct Tap {
   int first, second;
-  float share;
+  float weight;
 };
 
 std::vector<Tap> taps(int source, int target, bool align_corners) {
@@ -46,23 +46,23 @@ VECTORISED void resize_row(const Byte* __restrict top, const Byte* __restrict bo
   for (int x = 0; x < length; ++x) line[x] = top[x] + down * (bottom[x] - top[x]) + 0.5f;
   for (int x = 0; x < width; ++x, out += 3) {
     const float *left = line + 3 * columns[x].first, *right = line + 3 * columns[x].second;
-    const auto blend = [&](int c) { return Byte(left[c] + columns[x].share * (right[c] - left[c])); };
+    const auto blend = [&](int c) { return Byte(left[c] + columns[x].weight * (right[c] - left[c])); };
     out[0] = blend(red), out[1] = blend(1), out[2] = blend(2 - red);
   }
 }
 
 constexpr int lanes = 8;
 
-// Along one axis: the first pixel of each cell between two logits, and each pixel's place in it.
+// Along one axis: the first pixel of each cell between two logits, and each pixel's weight.
 struct Cells {
   Cells(int source, int target, bool align_corners) : starts(source + 1, 0) {
     for (const Tap& tap : taps(source, target, align_corners))
-      ++starts[tap.first + 1], shares.push_back(tap.share);
+      ++starts[tap.first + 1], weights.push_back(tap.weight);
     for (int n = 0; n < source; ++n) starts[n + 1] += starts[n];
-    shares.resize(target + lanes);
+    weights.resize(target + lanes);
   }
   std::vector<int> starts;
-  std::vector<float> shares;
+  std::vector<float> weights;
 };
 
 // One row of logits, with its classes last and each pixel's winner. The last pixel is repeated.
@@ -90,7 +90,7 @@ struct Row {
 };
 
 // Bilinear weights are convex, so a cell whose corners agree has that class throughout, and
-// elsewhere a class that loses to one rival at all four corners cannot win.
+// elsewhere a class that loses to one other class at all four corners cannot win.
 VECTORISED void decode_band(const Row& high, const Row& low, int classes, const Cells& across,
                             const float* down, int rows, Byte* mask, std::size_t width) {
   using Floats = float __attribute__((vector_size(4 * lanes)));
@@ -105,22 +105,22 @@ VECTORISED void decode_band(const Row& high, const Row& low, int classes, const 
     if (corners[0] == corners[1] && corners[0] == corners[2] && corners[0] == corners[3]) continue;
     const float *a = &high.scores[x * classes], *b = a + classes;
     const float *c = &low.scores[x * classes], *d = c + classes;
-    int rivals[256], count = 0;
+    int candidates[256], count = 0;
     for (int n = 0; n < classes; ++n) {
       bool beaten = false;
       for (const int k : corners) beaten |= (a[n] < a[k]) & (b[n] < b[k]) & (c[n] < c[k]) & (d[n] < d[k]);
-      rivals[count] = n, count += !beaten;
+      candidates[count] = n, count += !beaten;
     }
     for (int start = across.starts[x], stop = across.starts[x + 1]; start < stop; start += lanes) {
-      Floats shares;
-      std::memcpy(&shares, &across.shares[start], sizeof shares);
+      Floats weights;
+      std::memcpy(&weights, &across.weights[start], sizeof weights);
       for (int y = 0; y < rows; ++y) {
         Floats best = Floats{} - INFINITY;
         Ids ids{};
         for (int n = 0; n < count; ++n) {
-          const int k = rivals[n];
+          const int k = candidates[n];
           const float left = a[k] + down[y] * (c[k] - a[k]), right = b[k] + down[y] * (d[k] - b[k]);
-          const Floats values = left + shares * (right - left);
+          const Floats values = left + weights * (right - left);
           ids = values > best ? Ids{} + k : ids, best = values > best ? values : best;
         }
         Byte* out = mask + y * width + start;
@@ -142,7 +142,7 @@ void resize(const Image& image, Byte* out, Size size, Workers& workers) {
     for (int y = size.height * part / parts; y < size.height * (part + 1) / parts; ++y) {
       const Byte* top = image.data + rows[y].first * image.stride;
       if (!same)
-        resize_row(top, image.data + rows[y].second * image.stride, rows[y].share, int(line.size()),
+        resize_row(top, image.data + rows[y].second * image.stride, rows[y].weight, int(line.size()),
                    line.data(), columns.data(), size.width, bgr ? 2 : 0, out + y * length);
       else if (bgr)
         swap_row(top, out + y * length, size.width);
@@ -164,7 +164,7 @@ void decode_mask(const Logits& logits, Byte* mask, Size size, bool align_corners
       if (!low.read(logits, y)) throw Error(not_finite);
       if (y == first) continue;
       if (const int start = down.starts[y - 1], rows = down.starts[y] - start; rows)
-        decode_band(high, low, logits.classes, across, &down.shares[start], rows,
+        decode_band(high, low, logits.classes, across, &down.weights[start], rows,
                     mask + std::size_t(start) * size.width, size.width);
     }
   });

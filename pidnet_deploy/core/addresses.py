@@ -1,4 +1,4 @@
-"""Stream addresses in messages. Their user, password, path and query may all be secret."""
+"""Keeping stream URLs out of messages: their user, password, path and query may be secret."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pidnet_deploy.core.errors import PidnetError
 
 STREAM = re.compile(r"(rtsps?|rtmps?|rtp|srt|tcp|udp)://", re.IGNORECASE)
 _HIDDEN = "(address not shown)"
-# What a mistyped address still has: a scheme and a slash, user:password@, host:port/, or a query.
+# Even a mistyped address has a scheme and a slash, user:password@, host:port/, or a query.
 _LIKE_AN_ADDRESS = re.compile(r"\w\w\s*[:;]\s*[/\\]|^\W*\w+//|:[^/]*@|:\d+[/?]|\?\w+=")
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", re.IGNORECASE)
 
@@ -20,7 +20,7 @@ def looks_like_an_address(text: str) -> bool:
 
 
 def public_part(address: str) -> str:
-    """Return the scheme, host and port, or nothing where they cannot be told from a password."""
+    """Return the scheme, host and port, or a placeholder if they might be part of a password."""
     if parts := re.fullmatch(r"(?s)\s*([a-zA-Z]{2,5})://([^/?#]*)(.*)", address):
         scheme, authority, rest = parts.groups()
         host = authority.rpartition("@")[2].strip()
@@ -32,13 +32,13 @@ def public_part(address: str) -> str:
 
 def refuse_address(value: str | os.PathLike[str]) -> None:
     """Refuse an address where a file is expected, before any message can repeat it."""
-    text = re.sub(r"^(\w\w+):/(?!/)", r"\1://", os.fsdecode(value))  # as a Path has one slash less
+    text = re.sub(r"^(\w\w+):/(?!/)", r"\1://", os.fsdecode(value))  # a Path turns // into /
     if re.search(r"\w://|:[^/]*@", text) and not os.path.lexists(value):
         raise PidnetError(f"{public_part(text)} is an address; pass a file")
 
 
 def redact(message: str, arguments: Iterable[str]) -> str:
-    """Cut down every address among a command's arguments, in each form that a message may use."""
+    """In a message, replace each address from a command's arguments with its public part."""
     values = {re.sub(r"^(--[\w-]+=|-o(?=.))", "", argument) for argument in arguments}
     for value in sorted(filter(looks_like_an_address, values), key=len, reverse=True):
         if not os.path.lexists(value) and public_part(value) != value.strip():

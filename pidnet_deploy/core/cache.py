@@ -25,13 +25,13 @@ def folder() -> Path:
 
 @cache
 def code_stamp() -> str:
-    """Identify the installed code, which can change under one version number."""
+    """Hash the package's source, which can change while its version number does not."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return sha256(b"".join(file.read_bytes() for file in files))
 
 
 def entry(kind: str, *key: object) -> Path:
-    """Name a stored result. The key must hold everything that the result depends on."""
+    """Return a cached result's path. The key must hold everything that the result depends on."""
     return folder() / "store" / f"{sha256(repr(key).encode())[:32]}.{kind}"
 
 

@@ -16,7 +16,7 @@ from pidnet_deploy.core.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 PathLike = str | os.PathLike[str]
 Kind = Literal["saved baseline", "checkpoint", "plan", "CPU engine", "ONNX file", "image"]
 
-_STARTS: dict[Kind, bytes] = {
+_MAGIC: dict[Kind, bytes] = {
     "saved baseline": rb"PK.{28}[0-9a-f]{64}\.png",
     "checkpoint": rb'PK|\x80[\x02-\x05]|.{8}\{"',
     "plan": rb".trt",
@@ -50,12 +50,12 @@ def read_text(path: Path) -> str:
 
 
 def printable(name: str) -> str:
-    """Make a file name fit for JSON, whatever bytes it holds."""
+    """Replace the bytes of a file name that are not valid UTF-8, so that JSON can hold it."""
     return name.encode(errors="replace").decode()
 
 
 def sha256(data: bytes) -> str:
-    """Return the hash by which cards and caches know a file."""
+    """Return the hash that identifies a file in cards and caches."""
     return hashlib.sha256(data).hexdigest()
 
 
@@ -68,12 +68,12 @@ def as_path(value: object, what: str) -> Path:
 
 
 def sniff(data: bytes) -> Kind | None:
-    """Tell a file's kind from its first bytes."""
-    return next((kind for kind, start in _STARTS.items() if re.match(start, data, re.DOTALL)), None)
+    """Detect a file's kind from its first bytes."""
+    return next((kind for kind, start in _MAGIC.items() if re.match(start, data, re.DOTALL)), None)
 
 
 def kind_of(path: Path) -> Kind | None:
-    """Tell the kind of a file on disk, if there is one."""
+    """Detect the kind of a file on disk. Return None if it is missing or of no known kind."""
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
             return sniff(file.read(128))
@@ -81,9 +81,9 @@ def kind_of(path: Path) -> Kind | None:
 
 
 def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
-    """Return where a file of some kind is to go, or refuse before the work starts.
+    """Validate an output file's path, before the work starts.
 
-    A command replaces its own earlier output, but no input and no file that is something else.
+    A command may overwrite a file of the same `kind`, but not an input or a file of another kind.
     """
     path = as_path(value, "the output")
     if os.path.isdir(path) or str(value).endswith(("/", os.sep)):
@@ -100,7 +100,7 @@ def output_path(value: object, kind: Kind | None, *inputs: object) -> Path:
 
 
 def output_folder(value: object) -> Path:
-    """Return where a folder of outputs is to go, or refuse before the work starts."""
+    """Validate an output folder's path, before the work starts."""
     path = as_path(value, "the output")
     if blocker := next(filter(os.path.isfile, (path, *path.parents)), None):
         raise PidnetError(f"cannot write to {path}: {blocker} is a file, not a folder")
@@ -109,9 +109,9 @@ def output_folder(value: object) -> Path:
 
 @contextmanager
 def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once the block has finished.
+    """Open a temporary file, and rename it to `path` once the block has finished.
 
-    Without `sync` that holds against any end of the process, but not against a power cut.
+    Without `sync` this is atomic if the process is killed, but not in a power cut.
     """
     target = path.resolve()  # write through a link, as a plain open() would
     partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")

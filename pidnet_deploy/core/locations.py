@@ -1,6 +1,6 @@
-"""Where files were last seen on this machine, by their hashes.
+"""An index in the cache, from a file's hash to its paths on this machine.
 
-A card names its source without a path, because users pass cards on. The path is kept here.
+Cards hold no paths, because users share them. So a card's source file is looked up here.
 """
 
 import os
@@ -11,24 +11,24 @@ from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import sha256, write_bytes
 
-_MOST = 8  # copies of one file
+_MOST_PATHS = 8  # copies of one file
 
 
 def remember(key: str, file: Path) -> None:
-    """Note a file's place. Without a writable cache, later commands ask for the file."""
-    known, place = recall(key), file.resolve()
-    if known[:1] != [place]:
-        places = [*dict.fromkeys([place, *known])][:_MOST]
+    """Record a file's path. Without a writable cache, later commands ask for the file."""
+    known, path = recall(key), file.resolve()
+    if known[:1] != [path]:
+        paths = [*dict.fromkeys([path, *known])][:_MOST_PATHS]
         with suppress(PidnetError):
-            write_bytes(_record(key), b"\0".join(map(os.fsencode, places)), sync=False)
+            write_bytes(_index_file(key), b"\0".join(map(os.fsencode, paths)), sync=False)
 
 
 def recall(key: str) -> list[Path]:
-    """List the places, the latest first. The file may since have gone or changed."""
+    """List the recorded paths, the latest first. The file may since have gone or changed."""
     with suppress(OSError):
-        return [Path(os.fsdecode(place)) for place in _record(key).read_bytes().split(b"\0")]
+        return [Path(os.fsdecode(path)) for path in _index_file(key).read_bytes().split(b"\0")]
     return []
 
 
-def _record(key: str) -> Path:
+def _index_file(key: str) -> Path:
     return cache.folder() / "locations" / sha256(key.encode())[:32]

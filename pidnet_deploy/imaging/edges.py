@@ -13,7 +13,7 @@ _TAN_22_5 = 13573  # in OpenCV's fixed point, with 15 bits
 
 
 def edge_labels(ids: NDArray[np.uint8], margin: int = 0) -> NDArray[np.uint8]:
-    """Return 1 near a change of id, void included. A frame of `margin` starts no edge."""
+    """Return 1 near a change of id, void included. No edge is found in a border of `margin`."""
     edges = np.zeros((ids.shape[0] + 3, ids.shape[1] + 3), np.uint8)
     _edges(np.pad(ids, 1, "edge"), margin, edges)
     return edges[1:-2, 1:-2]

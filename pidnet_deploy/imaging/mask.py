@@ -2,8 +2,10 @@
 
 The full-size logits are never built. A cell is the set of output pixels between four logits.
 Bilinear weights are convex, so a cell whose corners agree has that class throughout, and elsewhere
-a class that loses to one rival at all four corners cannot win.
+a class that loses to one other class at all four corners cannot win.
 """
+
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from pidnet_deploy.imaging.images import Mask
 from pidnet_deploy.imaging.jit import kernel
 from pidnet_deploy.imaging.reference import NOT_FINITE, Logits, taps
 
-_PIXELS_A_THREAD = 2**18
+_PIXELS_PER_THREAD = 2**18
 
 
 def decode_mask(logits: Logits, size: Size, align_corners: bool, workers: Workers) -> Mask:
@@ -24,12 +26,10 @@ def decode_mask(logits: Logits, size: Size, align_corners: bool, workers: Worker
     rows, down = _cells(logits.shape[1], size[0], align_corners)
     columns, across = _cells(logits.shape[2], size[1], align_corners)
     pixels = logits.transpose(1, 2, 0)
-    failed = np.zeros(1, np.uint8)
-    workers.run(
-        lambda part, parts: _decode(pixels, rows, down, columns, across, mask, failed, part, parts),
-        mask.size // _PIXELS_A_THREAD,
-    )
-    if failed[0]:
+    not_finite = np.zeros(1, np.uint8)
+    decode = partial(_decode, pixels, rows, down, columns, across, mask, not_finite)
+    workers.run(decode, mask.size // _PIXELS_PER_THREAD)
+    if not_finite[0]:
         raise CheckError(NOT_FINITE)
     return mask
 
@@ -37,9 +37,9 @@ def decode_mask(logits: Logits, size: Size, align_corners: bool, workers: Worker
 def _cells(
     source: int, target: int, align_corners: bool
 ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """Return the first pixel of each cell along an axis, and each pixel's place in its cell."""
-    first, _, share = taps(source, target, align_corners=align_corners)
-    return np.searchsorted(first, np.arange(source + 1)), share
+    """Return the first pixel of each cell along an axis, and each pixel's interpolation weight."""
+    first, _, weight = taps(source, target, align_corners=align_corners)
+    return np.searchsorted(first, np.arange(source + 1)), weight
 
 
 @kernel
@@ -50,19 +50,19 @@ def _decode(
     columns: NDArray[np.intp],
     across: NDArray[np.float32],
     mask: Mask,
-    failed: NDArray[np.uint8],
+    not_finite: NDArray[np.uint8],
     part: int,
     parts: int,
 ) -> None:
     height, width, classes = logits.shape
     scores = np.empty((2, width + 1, classes), np.float32)  # two rows of logits, by parity
     winners = np.empty((2, width + 1), np.intp)
-    rivals = np.empty(classes, np.intp)
+    candidates = np.empty(classes, np.intp)
     best = np.empty(mask.shape[1], np.float32)
     first = height * part // parts
 
     for y in range(first, height * (part + 1) // parts + 1):
-        low = y & 1
+        low = y & 1  # this row's place in `scores`; `high` is that of the row above
         for x in range(width + 1):  # the last row and column are repeated
             top, winner = np.float32(-np.inf), 0
             for c in range(classes):
@@ -71,7 +71,7 @@ def _decode(
                 if value > top:
                     top, winner = value, c
                 if not abs(value) < np.inf:
-                    failed[0] = 1
+                    not_finite[0] = 1
             winners[low, x] = winner
         start, stop = rows[max(y - 1, 0)], rows[y]
         if y == first or start == stop:
@@ -88,24 +88,24 @@ def _decode(
                 copy[n] = line[n]
 
         for x in range(width):
-            corners = (winners[high, x], winners[high, x + 1], winners[low, x], winners[low, x + 1])
+            corners = winners[high, x], winners[high, x + 1], winners[low, x], winners[low, x + 1]
             if corners[0] == corners[1] == corners[2] == corners[3]:
                 continue
             count = 0
             for c in range(classes):
                 beaten = False
-                for rival in corners:
+                for other in corners:
                     beaten |= (
-                        (scores[high, x, c] < scores[high, x, rival])
-                        & (scores[high, x + 1, c] < scores[high, x + 1, rival])
-                        & (scores[low, x, c] < scores[low, x, rival])
-                        & (scores[low, x + 1, c] < scores[low, x + 1, rival])
+                        (scores[high, x, c] < scores[high, x, other])
+                        & (scores[high, x + 1, c] < scores[high, x + 1, other])
+                        & (scores[low, x, c] < scores[low, x, other])
+                        & (scores[low, x + 1, c] < scores[low, x + 1, other])
                     )
-                rivals[count] = c
+                candidates[count] = c
                 count += not beaten
             for row in range(start, stop):
                 for n in range(count):
-                    c = rivals[n]
+                    c = candidates[n]
                     left, right = scores[high, x, c], scores[high, x + 1, c]
                     left += down[row] * (scores[low, x, c] - left)
                     right += down[row] * (scores[low, x + 1, c] - right)

@@ -4,7 +4,7 @@
 // An output position's two inputs along one axis, and the second one's weight.
 struct Tap {
   int first, second;
-  float share;
+  float weight;
 };
 
 // The input position is the fraction numerator / denominator. Integers keep it exact at any size.
@@ -37,14 +37,14 @@ extern "C" __global__ void resize(const unsigned char* __restrict__ image, int h
     const unsigned char* plane = image + c * channel_stride;
     const float value =
         sample(plane + row.first * row_stride, plane + row.second * row_stride,
-               column.first * pixel_stride, column.second * pixel_stride, row.share, column.share);
+               column.first * pixel_stride, column.second * pixel_stride, row.weight, column.weight);
     out[(y * out_width + x) * 3 + c] = (unsigned char)(value + 0.5f);
   }
 }
 
-// The argmax at the logits' own size, for `mask`. Sets `failed` where a value is not finite.
+// The argmax at the logits' own size, for `mask`. Sets `not_finite` where a value is not finite.
 extern "C" __global__ void winners(const float* __restrict__ logits, int classes, int height,
-                                   int width, unsigned char* __restrict__ out, int* failed) {
+                                   int width, unsigned char* __restrict__ out, int* not_finite) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= width || y >= height) return;
   float best = 0;
@@ -56,7 +56,7 @@ extern "C" __global__ void winners(const float* __restrict__ logits, int classes
     if (c == 0 || value > best) best = value, winner = c;
   }
   out[y * width + x] = winner;
-  if (!finite) *failed = 1;
+  if (!finite) *not_finite = 1;
 }
 
 // A pixel whose four logits agree has their class, and reads no scores.
@@ -76,7 +76,7 @@ extern "C" __global__ void mask(const float* __restrict__ logits,
     for (int c = 0; c < classes; ++c) {
       const float* plane = logits + c * height * width;
       const float value =
-          sample(plane + top, plane + bottom, column.first, column.second, row.share, column.share);
+          sample(plane + top, plane + bottom, column.first, column.second, row.weight, column.weight);
       if (c == 0 || value > best) best = value, winner = c;
     }
   }

@@ -19,7 +19,7 @@ NOT_FINITE = (
 
 @lru_cache(maxsize=64)
 def taps(source: int, target: int, *, align_corners: bool) -> Taps:
-    """Return each output position's two inputs, and the second one's share, as PyTorch does."""
+    """Return each output position's two inputs, and the second one's weight, as PyTorch does."""
     position = np.arange(target, dtype=np.float64)
     if align_corners:
         position *= (source - 1) / max(target - 1, 1)
@@ -31,10 +31,10 @@ def taps(source: int, target: int, *, align_corners: bool) -> Taps:
 
 def bilinear(planes: Logits, size: Size, *, align_corners: bool) -> Logits:
     """Resize the last two axes."""
-    left, right, share = taps(planes.shape[-1], size[1], align_corners=align_corners)
-    planes = planes[..., left] + share * (planes[..., right] - planes[..., left])
-    top, bottom, share = taps(planes.shape[-2], size[0], align_corners=align_corners)
-    return planes[..., top, :] + share[:, None] * (planes[..., bottom, :] - planes[..., top, :])
+    left, right, weight = taps(planes.shape[-1], size[1], align_corners=align_corners)
+    planes = planes[..., left] + weight * (planes[..., right] - planes[..., left])
+    top, bottom, weight = taps(planes.shape[-2], size[0], align_corners=align_corners)
+    return planes[..., top, :] + weight[:, None] * (planes[..., bottom, :] - planes[..., top, :])
 
 
 def resize(image: Pixels, size: Size) -> Pixels:

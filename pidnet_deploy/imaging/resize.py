@@ -1,5 +1,7 @@
 """An image to the network's input: bilinear resizing and channel order, in one pass."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,15 +10,15 @@ from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.imaging.jit import kernel
 from pidnet_deploy.imaging.reference import Taps, taps
 
-_PIXELS_A_THREAD = 2**16
+_PIXELS_PER_THREAD = 2**16
 
 
 def resize_into(image: Pixels, out: Pixels, bgr: bool, workers: Workers) -> None:
     """Fill the contiguous `out` with `image`, as RGB."""
     source = image.reshape(len(image), -1)
-    source.flags.writeable = False  # one compiled form serves read-only and writable images
+    source.flags.writeable = False  # or Numba would compile again for read-only images
     target = out.reshape(len(out), -1)
-    most = out.size // 3 // _PIXELS_A_THREAD
+    most = out.size // 3 // _PIXELS_PER_THREAD
     if image.shape != out.shape:
         rows = taps(image.shape[0], out.shape[0], align_corners=False)
         left, right, across = taps(image.shape[1], out.shape[1], align_corners=False)
@@ -26,15 +28,15 @@ def resize_into(image: Pixels, out: Pixels, bgr: bool, workers: Workers) -> None
             (3 * right[:, None] + channels).astype(np.uint32).ravel(),
             across.repeat(3),
         )
-        workers.run(lambda part, parts: _resize(source, rows, columns, target, part, parts), most)
+        workers.run(partial(_resize, source, rows, columns, target), most)
     elif bgr:
-        workers.run(lambda part, parts: _swap(source, target, part, parts), most // 4)
+        workers.run(partial(_to_rgb, source, target), most // 4)
     else:
         out[...] = image
 
 
 @kernel
-def _swap(source: NDArray[np.uint8], target: NDArray[np.uint8], part: int, parts: int) -> None:
+def _to_rgb(source: NDArray[np.uint8], target: NDArray[np.uint8], part: int, parts: int) -> None:
     for y in range(len(target) * part // parts, len(target) * (part + 1) // parts):
         bgr, rgb = source[y], target[y]
         for x in range(len(rgb) // 3):

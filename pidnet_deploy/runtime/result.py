@@ -13,7 +13,7 @@ _ROW_STEP = 16
 
 
 def sample_rows(image: Pixels) -> Pixels:
-    """Copy enough of an image to notice later that its array holds another frame.
+    """Copy a few rows of an image, to detect later whether its array has been overwritten.
 
     Copying all of a large frame would take as long as a fast engine does.
     """

@@ -32,7 +32,7 @@ class Segmenter:
         model: A plan, an ONNX file, a checkpoint or a weights name.
         backend: By default the fastest one installed that keeps the file's precision.
         device: "cpu", "cuda" or "cuda:N".
-        precision: The arithmetic to use. One that cannot be had is an error.
+        precision: The arithmetic to use. It is an error if no backend offers it.
         threads: By default every core that the process may use.
         size: For a checkpoint or a dynamic file, a (height, width) to resize images to.
         variant: Chooses among named weights.
@@ -78,14 +78,14 @@ class Segmenter:
         self, image: ImageLike, *, bgr: bool = False, timer: PhaseTimer | None = None
     ) -> Result:
         """Segment a path, a PIL image or a uint8 array. `bgr` is for OpenCV's arrays."""
-        pipeline = self._usable()
+        pipeline = self._live_pipeline()
         pixels = self._accept(image, bgr)
         rows = sample_rows(pixels) if isinstance(pixels, np.ndarray) else None
         return Result(pipeline.segment([pixels], bgr, timer)[0], pixels, self.card, bgr, rows)
 
     def predict_batch(self, images: Iterable[ImageLike], *, bgr: bool = False) -> list[Result]:
         """Segment several images, in as few calls of the network as the engine allows."""
-        max_batch = self._usable().model.max_batch or MAX_BATCH
+        max_batch = self._live_pipeline().model.max_batch or MAX_BATCH
         return list(self._run(images, bgr, max_batch, streaming=False))
 
     def stream(self, frames: Iterable[ImageLike], *, bgr: bool = False) -> Iterator[Result]:
@@ -94,18 +94,18 @@ class Segmenter:
         This reads a few frames ahead, and the source may reuse its array. If the source fails, or
         a frame is refused, the results of all earlier frames come first.
         """
-        return self._run(frames, bgr, self._usable().card.batch or 1, streaming=True)
+        return self._run(frames, bgr, self._live_pipeline().card.batch or 1, streaming=True)
 
     def logits(self, image: ImageLike, *, bgr: bool = False) -> Logits:
         """Return (classes, height, width) scores, at the input's size over `card.output_stride`."""
-        logits = self._usable().logits(self._accept(image, bgr), bgr)
+        logits = self._live_pipeline().logits(self._accept(image, bgr), bgr)
         if not np.isfinite(logits).all():
             raise CheckError(NOT_FINITE)
         return logits
 
     def buffer(self, height: int, width: int) -> Pixels:
         """Return an image array to fill. It is pinned where that saves the engine a copy."""
-        return self._usable().buffer(checked_size((height, width)))
+        return self._live_pipeline().buffer(checked_size((height, width)))
 
     def close(self) -> None:
         """Release threads and memory. Results stay valid, and calls in progress finish or raise."""
@@ -145,7 +145,7 @@ class Segmenter:
         else:
             self._pipeline = GpuPipeline(model)
 
-    def _usable(self) -> Pipeline[Any]:
+    def _live_pipeline(self) -> Pipeline[Any]:
         """Return the pipeline, or say why it cannot be used."""
         if (pipeline := self._pipeline) is None:
             raise PidnetError(CLOSED)
@@ -156,7 +156,7 @@ class Segmenter:
     def _accept(self, image: ImageLike, bgr: bool) -> Pixels:
         if bgr and (isinstance(image, str | os.PathLike) or hasattr(image, "getbands")):
             raise PidnetError("bgr=True is for arrays; files and PIL images are always RGB")
-        return self._usable().accept(image)
+        return self._live_pipeline().accept(image)
 
     def _run(
         self, frames: Iterable[ImageLike], bgr: bool, max_batch: int, *, streaming: bool
@@ -171,14 +171,14 @@ class Segmenter:
             pairs = zip(pending.result(), images, strict=True)
             return [Result(mask, image, self.card, bgr) for mask, image in pairs]
 
-        max_in_flight = self._usable().max_in_flight
+        max_in_flight = self._live_pipeline().max_in_flight
         batches, failure = self._batches(frames, bgr, max_batch), None
         try:
             while True:
                 try:
                     if (images := next(batches, None)) is None:
                         break
-                    in_flight.append((images, self._usable().submit(images, bgr, streaming)))
+                    in_flight.append((images, self._live_pipeline().submit(images, bgr, streaming)))
                 except Exception as error:
                     failure = error
                     break
@@ -200,7 +200,7 @@ class Segmenter:
         batch: list[Pixels] = []
         try:
             for frame in frames:
-                image = self._usable().snapshot(self._accept(frame, bgr), max_batch > 1)
+                image = self._live_pipeline().snapshot(self._accept(frame, bgr), max_batch > 1)
                 if batch and not self.size and image.shape != batch[0].shape:
                     yield batch
                     batch = []

@@ -66,7 +66,7 @@ def compile_model(
     check_threads(threads)
     if size is not None:
         size = checked_size(size)
-    stored = file.precision  # which also validates the file, before any talk of backends
+    stored = file.precision  # also validates the file, so that its errors come first
     if precision not in (None, stored) and "int8" in (precision, stored):
         raise PidnetError(
             f"{file.path} is {stored.upper()}, and cannot run as {str(precision).upper()};"

@@ -1,4 +1,4 @@
-// PIDNet in a C++17 program: an image in, a mask out. docs/embed.md is the manual.
+// Semantic segmentation in a C++17 program: an image in, a mask out. docs/embed.md is the manual.
 #pragma once
 
 #include <array>

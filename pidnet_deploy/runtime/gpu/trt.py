@@ -1,4 +1,4 @@
-"""Loading TensorRT or TensorRT-RTX, and collecting what it has to say."""
+"""Loading TensorRT or TensorRT-RTX, and collecting its error messages."""
 
 import logging
 from collections import deque
@@ -64,7 +64,7 @@ class Library:
             raise self.failure(f"{self.name} {self.version} cannot start", advice) from error
 
     def forget_errors(self) -> None:
-        """Start afresh, so that `failure` reports only what follows."""
+        """Clear the logged errors, so that `failure` reports only what follows."""
         self._errors.clear()
 
     def failure(self, what: str, advice: str = "") -> PidnetError:

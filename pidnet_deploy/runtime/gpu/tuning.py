@@ -13,7 +13,7 @@ import torch
 
 from pidnet_deploy.artifacts.card import Shape
 from pidnet_deploy.compiler.cuda.network import Network
-from pidnet_deploy.compiler.cuda.steps import GpuStep, Option, Tile
+from pidnet_deploy.compiler.cuda.steps import Option, GpuStep, Tile
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.progress import bar
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Tuner:
-    """Remembers, on disk too, the fastest option for each form of step at each scale."""
+    """Finds the fastest kernel for each kind of step and input size, and caches it on disk."""
 
     def __init__(
         self, network: Network, platform: object, time: Callable[[Callable[[], None]], float]
@@ -42,7 +42,7 @@ class Tuner:
         jobs = {
             (step.source, option): step
             for step in self._network.steps
-            if self._recall(step, shape) is False
+            if self._cached_choice(step, shape) is False
             for option in step.options(shape, self._network.dtype)
             if option
         }
@@ -57,13 +57,13 @@ class Tuner:
                 show = progress and bool(jobs)
                 with closing(bar("Compiling kernels", show, futures, unit="kernel")) as waiting:
                     for future in waiting:
-                        future.exception()  # which `choose` will meet again, and weigh
+                        future.exception()  # `choose` handles a failure when it tries this kernel
             finally:
                 pool.shutdown(cancel_futures=True)
 
     def choose(self, shape: Shape, step: GpuStep, launch: Callable[[Option], None]) -> Option:
         """Return the option to use. Each is tried on the step's real inputs."""
-        if (known := self._recall(step, shape)) is not False:
+        if (known := self._cached_choice(step, shape)) is not False:
             return known
         options = step.options(shape, self._network.dtype)
         times, failure = {}, None
@@ -92,7 +92,7 @@ class Tuner:
         scale = step.pixels(shape).bit_length()
         return step.source, scale, self._network.dtype, self._platform, cache.code_stamp()
 
-    def _recall(self, step: GpuStep, shape: Shape) -> Option | Literal[False]:
+    def _cached_choice(self, step: GpuStep, shape: Shape) -> Option | Literal[False]:
         key = self._key(step, shape)
         if key not in self._chosen:
             if (stored := cache.load(cache.entry("choice", key))) is None:
