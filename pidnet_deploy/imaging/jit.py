@@ -26,6 +26,8 @@ at_fork(
 
 def kernel(function: Function) -> Function:
     """Compile on the first call, keep the machine code on disk, and run without the GIL."""
+    if numba.config.DISABLE_JIT:
+        return function
     dispatcher = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract"})
     dispatcher.compile = partial(_compile, dispatcher.compile)
     with suppress(RuntimeError):  # nowhere to write, as in a read-only container

@@ -76,6 +76,7 @@ class HostModel(CompiledModel, ABC):
 
     uses_workers = False  # whether it runs on the pipeline's threads, and not on a library's
     concurrent = False  # whether sessions run at once; by default one already uses every thread
+    needs_lasting_thread = False  # whether a fork is unsafe while a thread that ran it is ending
 
     @abstractmethod
     def new_session(self, size: Size, workers: Workers) -> HostSession:

@@ -21,6 +21,7 @@ from pidnet_deploy.runtime.pipeline import Pending, Pipeline, SessionPool
 _KEPT_SIZES = 4
 _KEPT_PIXELS = 2**23  # of the sizes that are kept beside the latest
 _MOST_PIXELS_IN_HALVES = 2**22  # larger frames gain little, and each half needs their memory
+_lasting_thread = ThreadPool(1)
 
 
 class ThreadGroup:
@@ -65,7 +66,8 @@ class HostPipeline(Pipeline[HostModel]):
     def submit(self, images: Sequence[Pixels], bgr: bool, streaming: bool) -> Pending:
         small = math.prod(self.input_shape(images)[1:]) <= _MOST_PIXELS_IN_HALVES
         group = next(self._halves) if streaming and small else self._all
-        task = group.background.submit(self._segment, group, images, bgr, PhaseTimer())
+        thread = _lasting_thread if self.model.needs_lasting_thread else group.background
+        task = thread.submit(self._segment, group, images, bgr, PhaseTimer())
         return Pending(task.result, task.cancel)
 
     def logits(self, image: Pixels, bgr: bool) -> Logits:

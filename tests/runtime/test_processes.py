@@ -28,7 +28,7 @@ from tests.support import CPU_BACKENDS, needs_native, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and uses interval timers")
 IMAGES = [np.roll(street_scene((120, 160), seed), 40 * seed, 1) for seed in range(3)]
-FORKS, ROUNDS = 3, int(os.environ.get("PIDNET_INTERRUPT_ROUNDS", 9))
+FORKS, ROUNDS = 3, 9
 CALLS = (
     lambda segmenter: [segmenter.predict(image) for image in IMAGES],
     lambda segmenter: segmenter.predict_batch(IMAGES),
@@ -75,6 +75,12 @@ def test_every_call_works_in_a_forked_child(segmenter, masks):
     first = next(half_read := segmenter.stream(IMAGES))
     in_forked_child(child)
     assert_right([first, *half_read], masks)
+
+
+def test_a_fork_just_after_another_segmenter_closed(segmenter, masks):
+    with copy.copy(segmenter) as other:
+        CALLS[2](other)
+    in_forked_child(lambda: assert_right(CALLS[0](segmenter), masks))
 
 
 def test_a_fork_while_another_thread_predicts(segmenter, masks):

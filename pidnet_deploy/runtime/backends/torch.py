@@ -17,6 +17,7 @@ class TorchModel(HostModel):
 
     backend = "torch"
     precision = "fp32"
+    needs_lasting_thread = True  # as a thread ends, MKL takes a lock that a child would inherit
 
     def __init__(self, file: ModelFile, options: Options) -> None:
         if options.gpu is not None:
