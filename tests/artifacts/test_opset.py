@@ -15,9 +15,9 @@ from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.export.int8 import to_int8
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import locate
-from pidnet_deploy.runtime.artefact import Artefact
-from pidnet_deploy.runtime.backends.onnxruntime import OnnxRuntimeEngine
-from pidnet_deploy.runtime.base import Request
+from pidnet_deploy.runtime.backends.onnxruntime import OnnxRuntimeModel
+from pidnet_deploy.runtime.base import Options
+from pidnet_deploy.runtime.model_file import ModelFile
 from tests.support import CPU_BACKENDS, ROOT, needs_native, save
 
 
@@ -97,6 +97,6 @@ def test_the_cuda_provider_gets_opset_18_and_what_it_leaves_is_reported(
     monkeypatch.setattr(onnxruntime, "InferenceSession", WithoutKernels)
     cuda = ["CUDAExecutionProvider", "CPUExecutionProvider"]
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: cuda)
-    OnnxRuntimeEngine(Artefact(locate(stored, None)), Request(0, None, 1, None, False)).close()
+    OnnxRuntimeModel(ModelFile(locate(stored, None)), Options(0, None, 1, None, False))
     assert opsets(given[0]) == [("", 18)]
     assert "Resize nodes" in caplog.text

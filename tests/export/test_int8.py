@@ -96,7 +96,7 @@ def test_onnx_runtimes_profile_shows_integer_convs(int8):
 
 def test_openvinos_profile_shows_integer_convs(int8):
     with Segmenter(int8, backend="openvino") as segmenter:
-        runtime = segmenter._engine.request.get_compiled_model().get_runtime_model()
+        runtime = segmenter._pipeline.model.compiled.get_runtime_model()
     layers = [op.get_rt_info() for op in runtime.get_ops()]
     convs = [info for info in layers if "Convolution" in info["layerType"].astype(str)]
     assert Counter(info["runtimePrecision"].astype(str) for info in convs) == {"u8": 71}
@@ -117,7 +117,7 @@ import pathlib, numpy, pidnet_deploy
 with pidnet_deploy.Segmenter(sys.argv[1], device="cpu") as segmenter:
     files = sorted(pathlib.Path(sys.argv[2]).iterdir())[::2]
     numpy.save("masks.npy", [result.mask for result in segmenter.stream(files)])
-    runtime = segmenter._engine.request.get_compiled_model().get_runtime_model()
+    runtime = segmenter._pipeline.model.compiled.get_runtime_model()
     convs = [op.get_rt_info() for op in runtime.get_ops()]
     convs = [info for info in convs if "Convolution" in info["layerType"].astype(str)]
     print(segmenter.backend, {info["primitiveType"].astype(str) for info in convs})

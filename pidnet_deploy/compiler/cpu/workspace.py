@@ -87,7 +87,8 @@ class Workspace:
         self._counters.fill(0)
         calls, counters = self._calls.ctypes.data, self._counters.ctypes.data
 
-        def work(thread: int, threads: int) -> None:
+        def work(thread: int, threads: int, image: Pixels = image) -> None:
+            # After Ctrl-C this can outlive the call, so it must hold the image that it reads.
             scratch = self._scratch[thread].ctypes.data
             self._model.scheduler(calls, len(self._calls), counters, thread, threads, scratch)
 
