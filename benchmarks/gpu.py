@@ -146,7 +146,7 @@ def main() -> int:
     except (PidnetError, ValueError, KeyError) as error:
         parser.exit(2, f"{error}\n")
     # A stage that ran on another GPU, other code or other data stays in the file, and is not used.
-    setup = sha256(repr((machine.gpu, cache.code_stamp(), bool(arguments.data))).encode())[:12]
+    setup = sha256(repr((machine.gpu, cache.source_hash(), bool(arguments.data))).encode())[:12]
 
     def current() -> dict[str, Any]:
         return {name: stage for name, stage in stages.items() if stage.get("setup") == setup}

@@ -6,7 +6,7 @@ from pathlib import Path
 from pidnet_deploy.artifacts.card import Card, Plan, parse_card
 from pidnet_deploy.core import locations
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import read_bytes, read_text, replacing
+from pidnet_deploy.core.files import atomic_writer, read_bytes, read_text
 
 
 def card_path(plan: Path) -> Path:
@@ -23,10 +23,10 @@ def check_card_path(plan: Path) -> None:
 
 def write_plan(path: Path, data: bytes, card: Card) -> None:
     """Write both files in full before either replaces an earlier one."""
-    with replacing(card_path(path)) as card_file:
+    with atomic_writer(card_path(path)) as card_file:
         card_file.write(f"{card.to_json()}\n".encode())
         card_file.flush()
-        with replacing(path) as plan_file:
+        with atomic_writer(path) as plan_file:
             plan_file.write(data)
 
 
@@ -58,7 +58,7 @@ def details(card: Card) -> Plan:
 def source_of(path: Path, card: Card) -> str:
     """Return a plan's ONNX file, quoted for a shell."""
     plan = details(card)
-    places = [path.parent / plan.onnx, *locations.recall(plan.sha256)]
+    places = [path.parent / plan.onnx, *locations.lookup(plan.sha256)]
     return shlex.quote(str(next(filter(Path.is_file, places), places[0])))
 
 

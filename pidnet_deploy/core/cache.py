@@ -10,7 +10,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import replacing, sha256
+from pidnet_deploy.core.files import atomic_writer, sha256
 
 MAX_STORE_BYTES = 2**31
 _CHECKSUM_BYTES = 4
@@ -24,7 +24,7 @@ def folder() -> Path:
 
 
 @cache
-def code_stamp() -> str:
+def source_hash() -> str:
     """Hash the package's source, which can change while its version number does not."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return sha256(b"".join(file.read_bytes() for file in files))
@@ -51,7 +51,7 @@ def load(path: Path) -> bytes | None:
 def write(path: Path, data: bytes) -> None:
     """Write a file for `load`: the data, and then its checksum. A failure is only a warning."""
     try:
-        with replacing(path) as file:
+        with atomic_writer(path) as file:
             file.write(data)
             file.write(_checksum(data))
     except PidnetError as error:

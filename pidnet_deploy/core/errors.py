@@ -21,7 +21,7 @@ class UnsupportedError(PidnetError):
     """One backend cannot run this model here, though another may."""
 
 
-def choose(name: str, value: object, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Refuse an argument that is not one of its choices."""
     if value not in choices:
         raise PidnetError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -108,7 +108,7 @@ def output_folder(value: object) -> Path:
 
 
 @contextmanager
-def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+def atomic_writer(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     """Open a temporary file, and rename it to `path` once the block has finished.
 
     Without `sync` this is atomic if the process is killed, but not in a power cut.
@@ -136,5 +136,5 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Replace a file atomically."""
-    with replacing(path, sync=sync) as file:
+    with atomic_writer(path, sync=sync) as file:
         file.write(data)

@@ -14,16 +14,16 @@ from pidnet_deploy.core.files import sha256, write_bytes
 _MOST_PATHS = 8  # copies of one file
 
 
-def remember(key: str, file: Path) -> None:
+def record(key: str, file: Path) -> None:
     """Record a file's path. Without a writable cache, later commands ask for the file."""
-    known, path = recall(key), file.resolve()
+    known, path = lookup(key), file.resolve()
     if known[:1] != [path]:
         paths = [*dict.fromkeys([path, *known])][:_MOST_PATHS]
         with suppress(PidnetError):
             write_bytes(_index_file(key), b"\0".join(map(os.fsencode, paths)), sync=False)
 
 
-def recall(key: str) -> list[Path]:
+def lookup(key: str) -> list[Path]:
     """List the recorded paths, the latest first. The file may since have gone or changed."""
     with suppress(OSError):
         return [Path(os.fsdecode(path)) for path in _index_file(key).read_bytes().split(b"\0")]

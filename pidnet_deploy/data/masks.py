@@ -12,7 +12,7 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_bytes, sha256
 from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.folders import files_in
-from pidnet_deploy.imaging.images import opened
+from pidnet_deploy.imaging.images import open_image
 
 _IMAGE_ENDING = re.compile(r"_leftImg8bit$")
 _MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
@@ -27,7 +27,7 @@ class MaskFile:
     def decode(self, *, as_colours: bool = False) -> tuple[NDArray[np.int32], bool]:
         """Decode the file. Grey and palette images give ids, unless colours are asked for."""
         path = self.path
-        with opened(path) as image:
+        with open_image(path) as image:
             if image.format == "JPEG":
                 raise PidnetError(f"the mask {path} is a JPEG, which alters ids; save masks as PNG")
             if not as_colours and image.mode not in ("RGB", "RGBA", "CMYK"):
@@ -48,7 +48,7 @@ class MaskFile:
 
 def looks_like_a_mask(file: Path) -> bool:
     """Say whether an image has one channel and few distinct values."""
-    with opened(file) as image:
+    with open_image(file) as image:
         return image.mode in ("L", "P") and image.getcolors(40) is not None
 
 

@@ -29,7 +29,7 @@ class ResultCache:
         self._folder, self._fresh = folder / ".reuse", fresh
         installed = (f"{d.name} {d.version}".lower() for d in metadata.distributions())
         releases = sorted({text for text in installed if text.startswith(_RUNTIMES)})
-        self._environment = cache.code_stamp(), releases, hardware
+        self._environment = cache.source_hash(), releases, hardware
         self._save: Callable[[Path, bytes], None] = cache.save
         self.reused = 0
         self.hashes: dict[str, str] = {}  # of the files that this run built or reused

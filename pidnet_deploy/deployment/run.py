@@ -27,7 +27,7 @@ from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.results import DeployResult
 from pidnet_deploy.evaluation.timing import check_seconds
 from pidnet_deploy.export import export_onnx
-from pidnet_deploy.imaging.images import opened
+from pidnet_deploy.imaging.images import open_image
 from pidnet_deploy.models import load_model
 from pidnet_deploy.report.deploy import bench_options, deploy_page, loading_code
 from pidnet_deploy.report.result_files import check_replaceable, to_json, without_folders
@@ -163,7 +163,7 @@ def _check_headers(splits: DataSplits) -> None:
     """Refuse an oversized image at once, without waiting for torch to load."""
     for data in filter(None, (splits.calibration, splits.selection, splits.final)):
         for sample in data.samples:
-            with opened(sample.image):
+            with open_image(sample.image):
                 pass
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Size
 from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import PathLike, as_path, output_path, printable, replacing
+from pidnet_deploy.core.files import PathLike, as_path, atomic_writer, output_path, printable
 from pidnet_deploy.core.limits import checked_size
 from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.data.reader import open_dataset
@@ -93,7 +93,7 @@ def bench(
         if save_baseline:
             inputs = card_path(segmenter.path), options.get("classes")
             path = output_path(save_baseline, "saved baseline", *inputs)
-            archive = stack.enter_context(ZipFile(stack.enter_context(replacing(path)), "w"))
+            archive = stack.enter_context(ZipFile(stack.enter_context(atomic_writer(path)), "w"))
             observers.append(writer := BaselineWriter(archive))
         run.compare(scales, flip, observers)
         run.time(seconds)

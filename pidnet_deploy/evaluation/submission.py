@@ -8,7 +8,7 @@ from PIL import Image
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.classes import CITYSCAPES, canonical
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import replacing
+from pidnet_deploy.core.files import atomic_writer
 from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
 from pidnet_deploy.evaluation.comparison import Prediction
@@ -34,5 +34,5 @@ class Submission:
     def add(self, example: EvalImage, engine: Prediction, baseline: Prediction) -> None:
         """Write the engine's mask."""
         assert example.file is not None
-        with replacing(self._folder / f"{example.file.stem}.png") as file:
+        with atomic_writer(self._folder / f"{example.file.stem}.png") as file:
             Image.fromarray(self._ids[engine.mask]).save(file, "PNG")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
 from pidnet_deploy.artifacts.classes import ClassList, rename_classes
-from pidnet_deploy.core.errors import PidnetError, choose, require
+from pidnet_deploy.core.errors import PidnetError, check_choice, require
 from pidnet_deploy.core.files import PathLike, output_path, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.dataset import Dataset
@@ -67,8 +67,8 @@ def export_onnx(
         output: What the graph computes beside the logits.
         progress: Show bars on stderr.
     """
-    choose("precision", precision, ("fp32", "fp16", "int8"))
-    choose("output", output, get_args(Output))
+    check_choice("precision", precision, ("fp32", "fp16", "int8"))
+    check_choice("output", output, get_args(Output))
     if size is not None and size != "dynamic":
         size = checked_size(size)
     if batch_size != "dynamic" and type(batch_size) is not int:

@@ -14,7 +14,7 @@ from pidnet_deploy.artifacts.card import Card, Output, Plan, Shape, format_size
 from pidnet_deploy.artifacts.plan import card_path, check_card_path, write_plan
 from pidnet_deploy.core import locations
 from pidnet_deploy.core.devices import parse_device
-from pidnet_deploy.core.errors import PidnetError, choose, install_hint
+from pidnet_deploy.core.errors import PidnetError, check_choice, install_hint
 from pidnet_deploy.core.files import (
     PathLike,
     as_path,
@@ -98,7 +98,7 @@ def build_engine(
     path = output_path(path or source.with_suffix(".plan"), "plan", source, timing_cache)
     output_path(card_path(path), None, source, timing_cache)
     check_card_path(path)
-    choose("precision", precision or "fp32", ("fp32", "fp16", "int8"))
+    check_choice("precision", precision or "fp32", ("fp32", "fp16", "int8"))
     if precision and card.precision not in (precision, "fp32"):
         raise PidnetError(
             f"{source} is {card.precision.upper()}; export in FP32 to build {precision.upper()}"
@@ -154,7 +154,7 @@ def build_engine(
     )
     card = replace(card, plan=plan)
     write_plan(path, data, card)
-    locations.remember(plan.sha256, source)
+    locations.record(plan.sha256, source)
     return Built(path, card)
 
 
@@ -201,7 +201,7 @@ def _choose_output(
     from pidnet_deploy.export.triton_config import plan_requirements
 
     if output is not None:
-        choose("output", output, get_args(Output))
+        check_choice("output", output, get_args(Output))
     if (server := plan_requirements(path)) is None:
         return output or "logits"
     if output not in (None, server.output):

@@ -36,7 +36,7 @@ _DECODING_ERRORS = (
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[Image.Image]:
     """Open an image file, and name it in any error that decoding raises."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
@@ -54,7 +54,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def to_pixels(image: ImageLike) -> Pixels:
     """Return a contiguous three-channel array, with no copy where `image` already is one."""
     if isinstance(image, str | os.PathLike):
-        with opened(as_path(image, "the image")) as file:
+        with open_image(as_path(image, "the image")) as file:
             ImageOps.exif_transpose(file, in_place=True)
             return _from_pillow(file, str(image))
     if isinstance(image, Image.Image):
@@ -98,7 +98,7 @@ def palette_image(mask: Mask, palette: Sequence[Colour]) -> Image.Image:
     return image
 
 
-def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+def encode_image(image: Image.Image, kind: str, **options: Any) -> bytes:
     """Return an image file's bytes. Saving straight to disk, Pillow can miss that it is full."""
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pidnet_deploy.artifacts.card import PACKAGED, RANDOM, Card, Weights
 from pidnet_deploy.core import cache, locations
 from pidnet_deploy.core.errors import PidnetError, summary
-from pidnet_deploy.core.files import PathLike, as_path, printable, read_bytes, replacing, sha256
+from pidnet_deploy.core.files import PathLike, as_path, atomic_writer, printable, read_bytes, sha256
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.models.architecture import CUSTOM, Download
@@ -78,7 +78,7 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
     places: list[PathLike] = [wanted.name]
     if wanted.path is not None:
         beside = _expand(wanted.path), artefact.parent / wanted.name, Path(wanted.name)
-        places = [*locations.recall(wanted.sha256), *beside]
+        places = [*locations.lookup(wanted.sha256), *beside]
     state = f"were not found as {wanted.name}, here or beside it"
     for place in places:
         if isinstance(place, str) or Path(place).is_file():
@@ -95,7 +95,7 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
 def remember(weights: Weights, file: Path | None = None) -> None:
     """Record a checkpoint's path in the cache: `file`, or else the path in an older card."""
     if weights.path and (file or weights.path != weights.name):
-        locations.remember(weights.sha256, file or _expand(weights.path))
+        locations.record(weights.sha256, file or _expand(weights.path))
 
 
 def _expand(path: str) -> Path:
@@ -120,7 +120,7 @@ def _download(download: Download, path: Path, progress: bool) -> None:
 
     advice = "fetch it another way, and pass the file as --weights"
     digest, received = hashlib.sha256(), 0
-    with replacing(path) as file:
+    with atomic_writer(path) as file:
         try:
             with urlopen(download.url, timeout=30) as response:
                 style = {"unit": "B", "unit_scale": True, "leave": True, "delay": 0}

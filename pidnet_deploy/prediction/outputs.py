@@ -16,7 +16,7 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin
 
 from pidnet_deploy.core.files import sha256, write_bytes
-from pidnet_deploy.imaging.images import Pixels, encoded, palette_image, to_pixels
+from pidnet_deploy.imaging.images import Pixels, encode_image, palette_image, to_pixels
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.report import charts
 from pidnet_deploy.runtime.result import Result
@@ -79,14 +79,16 @@ class Target:
         """Write the class ids as a palette PNG."""
         image, info = palette_image(result.mask, result.card.palette), PngImagePlugin.PngInfo()
         info.add_text("Software", self.comment)
-        data = encoded(
+        data = encode_image(
             image, "PNG", bits=8, compress_level=1, compress_type=zlib.Z_RLE, pnginfo=info
         )
         write_bytes(self.mask if frame is None else self.mask / f"{frame:06}.png", data, sync=False)
 
     def write_overlay(self, result: Result) -> None:
         """Write the image with the mask's colours blended over it."""
-        data = encoded(Image.fromarray(result.overlay()), "JPEG", quality=90, comment=self.comment)
+        data = encode_image(
+            Image.fromarray(result.overlay()), "JPEG", quality=90, comment=self.comment
+        )
         write_bytes(self.overlay, data, sync=False)
 
 

@@ -13,7 +13,7 @@ from pidnet_deploy.core.addresses import STREAM, looks_like_an_address, public_p
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import kind_of
 from pidnet_deploy.data.folders import files_in
-from pidnet_deploy.imaging.images import SUFFIXES, opened
+from pidnet_deploy.imaging.images import SUFFIXES, open_image
 
 VIDEO_SUFFIXES = {
     f".{suffix}"
@@ -56,7 +56,7 @@ def find_sources(
     def is_unreadable(source: Source) -> bool:
         try:
             if source.kind == "image":
-                with opened(Path(source.location)):
+                with open_image(Path(source.location)):
                     pass
         except PidnetError as error:
             on_error(error)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pidnet_deploy.core.errors import PidnetError, require
-from pidnet_deploy.core.files import replacing
+from pidnet_deploy.core.files import atomic_writer
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.sources import Source
@@ -169,7 +169,7 @@ class VideoWriter:
             raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
 
     def _open(self, picture: Pixels, aspect: Fraction) -> Any:
-        file = self._stack.enter_context(replacing(self._path))
+        file = self._stack.enter_context(atomic_writer(self._path))
         container = self._stack.enter_context(self._av.open(file, "w", "mp4"))
         container.metadata["comment"] = self._comment
         stream = container.add_stream("libx264", self._rate, _ENCODING)

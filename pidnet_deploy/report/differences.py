@@ -7,7 +7,7 @@ from PIL import Image
 from pidnet_deploy.core.files import printable
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalImage
-from pidnet_deploy.imaging.images import Pixels, encoded
+from pidnet_deploy.imaging.images import Pixels, encode_image
 from pidnet_deploy.runtime.result import Result
 
 _KEPT = 3
@@ -53,4 +53,4 @@ class WorstImages:
 
 
 def _jpeg(pixels: Pixels) -> bytes:
-    return encoded(Image.fromarray(pixels), "JPEG", quality=88, subsampling=0)
+    return encode_image(Image.fromarray(pixels), "JPEG", quality=88, subsampling=0)

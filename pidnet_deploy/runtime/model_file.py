@@ -78,7 +78,7 @@ class ModelFile:
     def _converted(self) -> bytes:
         """Export a checkpoint for any size. The result is cached, so later starts skip torch."""
         source = self.source
-        entry = cache.entry("onnx", source.weights.sha256, source.variant, cache.code_stamp())
+        entry = cache.entry("onnx", source.weights.sha256, source.variant, cache.source_hash())
         if (data := cache.load(entry)) is None:
             require("torch", "export")
             from pidnet_deploy.conversion.convert import network_graph

@@ -8,7 +8,13 @@ from typing import get_args
 from pidnet_deploy.artifacts.card import Precision, Size, format_size
 from pidnet_deploy.artifacts.plan import source_of
 from pidnet_deploy.core.devices import parse_device
-from pidnet_deploy.core.errors import PidnetError, UnsupportedError, choose, install_hint, require
+from pidnet_deploy.core.errors import (
+    PidnetError,
+    UnsupportedError,
+    check_choice,
+    install_hint,
+    require,
+)
 from pidnet_deploy.core.files import Kind
 from pidnet_deploy.core.limits import check_threads, checked_size
 from pidnet_deploy.core.workers import usable_cores
@@ -61,8 +67,8 @@ def compile_model(
     progress: bool = False,
 ) -> CompiledModel:
     """Compile a file with the fastest backend that meets the options, or say why none does."""
-    choose("backend", backend or BACKENDS[0], BACKENDS)
-    choose("precision", precision or "fp32", _ALL)
+    check_choice("backend", backend or BACKENDS[0], BACKENDS)
+    check_choice("precision", precision or "fp32", _ALL)
     check_threads(threads)
     if size is not None:
         size = checked_size(size)

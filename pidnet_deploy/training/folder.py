@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_bytes, write_bytes
-from pidnet_deploy.imaging.images import Pixels, encoded
+from pidnet_deploy.imaging.images import Pixels, encode_image
 from pidnet_deploy.models.containers import RUN_KEY, pack, unpack
 from pidnet_deploy.report.training_curves import Epoch, training_curves
 from pidnet_deploy.training.recipe import Recipe
@@ -113,4 +113,4 @@ class RunFolder:
                 sheet.paste(
                     Image.fromarray(row).resize((sheet.width, height)), (0, sum(heights[:index]))
                 )
-            write_bytes(self.path / "samples.png", encoded(sheet, "PNG", compress_level=1))
+            write_bytes(self.path / "samples.png", encode_image(sheet, "PNG", compress_level=1))

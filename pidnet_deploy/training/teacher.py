@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, require, summary
-from pidnet_deploy.core.files import replacing, sha256
+from pidnet_deploy.core.files import atomic_writer, sha256
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.models.network import normalise
@@ -58,7 +58,7 @@ class Teacher:
     def _cache(self, name: int | str, compute: Callable[[], Tensor]) -> None:
         if not (path := self._folder / f"{name}.npy").exists():
             values = compute().numpy()
-            with replacing(path) as file:
+            with atomic_writer(path) as file:
                 np.save(file, values)
 
 

@@ -5,13 +5,13 @@ import pytest
 
 from pidnet_deploy import PidnetError
 from pidnet_deploy.core import cache
-from pidnet_deploy.core.files import read_bytes, replacing, write_bytes
+from pidnet_deploy.core.files import atomic_writer, read_bytes, write_bytes
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
 def test_an_interrupted_write_leaves_the_earlier_file_and_nothing_else(failure):
     def write():
-        with replacing(Path("f")) as file:
+        with atomic_writer(Path("f")) as file:
             file.write(b"half")
             raise failure
 

@@ -95,7 +95,7 @@ def test_nothing_is_timed_or_headlined_after_a_failed_check(run, capsys):
 def test_figures_of_other_code_are_kept_and_not_headlined(run, monkeypatch):
     codes = {"check": "", "headline": HEADLINE}
     assert run(codes)[1]["headline"]
-    monkeypatch.setattr(gpu.cache, "code_stamp", lambda: "changed")
+    monkeypatch.setattr(gpu.cache, "source_hash", lambda: "changed")
     _, results = run(codes, "--only", "check")
     assert (results["headline"], [*results["stages"]]) == ([], ["check", "headline"])
 

@@ -67,7 +67,7 @@ class ObjectCompiler:
     """Makes object files: to load into this process, or with `shared` to link into a library."""
 
     def __init__(self, target: Target, *, shared: bool) -> None:
-        self._key = target, shared, llvmlite.__version__, cache.code_stamp()
+        self._key = target, shared, llvmlite.__version__, cache.source_hash()
         self._target, self._machine = target, _machine(target, shared)
 
     def name(self, function: Function) -> str:

@@ -40,7 +40,7 @@ class OpenVinoModel(HostModel):
         }
         isa_limit = os.environ.get("ONEDNN_MAX_CPU_ISA")
         key = file.source.weights.sha256, settings, version, host(), isa_limit
-        entry = cache.entry("openvino", *key, cache.code_stamp())
+        entry = cache.entry("openvino", *key, cache.source_hash())
         try:
             if stored := cache.load(entry):
                 self.compiled = core.import_model(stored, "CPU", settings)

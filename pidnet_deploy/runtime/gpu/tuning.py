@@ -13,7 +13,7 @@ import torch
 
 from pidnet_deploy.artifacts.card import Shape
 from pidnet_deploy.compiler.cuda.network import Network
-from pidnet_deploy.compiler.cuda.steps import Option, GpuStep, Tile
+from pidnet_deploy.compiler.cuda.steps import GpuStep, Option, Tile
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.progress import bar
@@ -90,7 +90,7 @@ class Tuner:
     def _key(self, step: GpuStep, shape: Shape) -> object:
         """Sizes within a factor of two share a choice."""
         scale = step.pixels(shape).bit_length()
-        return step.source, scale, self._network.dtype, self._platform, cache.code_stamp()
+        return step.source, scale, self._network.dtype, self._platform, cache.source_hash()
 
     def _cached_choice(self, step: GpuStep, shape: Shape) -> Option | Literal[False]:
         key = self._key(step, shape)
