@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+FIRST_PID = os.getpid()  # of the process that imported the package; any other is a forked child
 
 
 def usable_cores() -> int:

@@ -82,8 +82,10 @@ class ModelFile:
         if (data := cache.load(entry)) is None:
             require("torch", "export")
             from pidnet_deploy.conversion.convert import network_graph
+            from pidnet_deploy.runtime.torch_settings import plain_torch, settings_lock
 
-            card = replace(self.module.card, size=None, batch=None)
-            data = network_graph(self.module, card).SerializeToString()
+            with settings_lock, plain_torch(None):
+                card = replace(self.module.card, size=None, batch=None)
+                data = network_graph(self.module, card).SerializeToString()
             cache.save(entry, data)
         return data

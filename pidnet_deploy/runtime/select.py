@@ -1,5 +1,6 @@
 """Choosing the backend and the device for a model file."""
 
+import logging
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from typing import get_args
 
 from pidnet_deploy.artifacts.card import Precision, Size, format_size
 from pidnet_deploy.artifacts.plan import source_of
+from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.core.devices import parse_device
 from pidnet_deploy.core.errors import (
     PidnetError,
@@ -21,6 +23,8 @@ from pidnet_deploy.core.workers import usable_cores
 from pidnet_deploy.runtime.base import CompiledModel, Options
 from pidnet_deploy.runtime.gpu.driver import NoGpuError, count_gpus, open_gpu
 from pidnet_deploy.runtime.model_file import ModelFile
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,8 @@ def compile_model(
             if candidate is candidates[-1]:
                 advice = "choose another backend" if backend else install_hint("cpu")
                 raise PidnetError(f"{candidate.name}: {error}; {advice}") from error
+            if isinstance(error, UnsupportedNodeError):  # unlike old hardware, this is a surprise
+                _log.warning("%s: %s. A slower backend runs %s", candidate.name, error, file.path)
     problem = None
     if precision not in (None, model.precision):
         problem = (

@@ -8,13 +8,12 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.workers import at_fork
+from pidnet_deploy.core.workers import FIRST_PID, at_fork
 from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY, GpuMemoryError
 
 # Hold this around `plain_torch`, as some settings are global. Only a bare `with` survives Ctrl-C.
 settings_lock = threading.Lock()
 at_fork(after_in_child=lambda: settings_lock._at_fork_reinit())  # type: ignore[attr-defined]
-_PID = os.getpid()
 
 
 def require_cuda() -> None:
@@ -41,7 +40,7 @@ def plain_torch(gpu: int | None, threads: int | None = None) -> ExitStack:
 
     This is no generator: one left suspended by Ctrl-C would restore them during a later call.
     """
-    if os.getpid() != _PID:  # after a fork, OpenMP would wait for the parent's threads
+    if os.getpid() != FIRST_PID:  # after a fork, OpenMP would wait for the parent's threads
         threads = 1
     conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     with ExitStack() as stack:

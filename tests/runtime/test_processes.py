@@ -83,6 +83,20 @@ def test_a_fork_just_after_another_segmenter_closed(segmenter, masks):
     in_forked_child(lambda: assert_right(CALLS[0](segmenter), masks))
 
 
+def test_a_child_converts_a_checkpoint_after_its_parent_used_torch(tmp_path):
+    code = """
+import os, signal, torch, pidnet_deploy
+torch.ones(2**22).exp()  # starts OpenMP's threads
+if not os.fork():
+    signal.alarm(60)
+    print(pidnet_deploy.Segmenter("camvid", backend="onnxruntime").backend, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    done = python(code, env=os.environ | {"PIDNET_CACHE": str(tmp_path)})
+    assert done.stdout == "onnxruntime\n", done.stderr
+
+
 def test_a_fork_while_another_thread_predicts(segmenter, masks):
     def keep_calling():
         for call in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(CALLS)):

@@ -8,8 +8,10 @@ import torch
 
 from pidnet_deploy import export_onnx, load_model
 from pidnet_deploy.artifacts.onnx_file import cut_at_logits, parse_model
+from pidnet_deploy.imaging.reference import mask
 from pidnet_deploy.imaging.scene import street_scene
-from tests.support import damage, torch_logits
+from tests.networks import random_model
+from tests.support import damage, torch_logits, torch_mask
 
 pytest.importorskip("triton")
 from pidnet_deploy.compiler.cuda.network import Network
@@ -36,7 +38,7 @@ def chooser(images, dtype, cudnn):
 
 @pytest.mark.parametrize(
     ("variant", "dtype", "cudnn"),
-    [("s", torch.float16, False), ("s", torch.float32, True), ("l", torch.float16, True)],
+    [("s", torch.float16, False), ("l", torch.float16, True)],
 )
 def test_the_whole_network(variant, dtype, cudnn):
     images = np.stack([street_scene((35, 70), seed) for seed in range(2 if variant == "s" else 1)])
@@ -47,6 +49,17 @@ def test_the_whole_network(variant, dtype, cudnn):
     assert (found.shape, found.dtype) == (expected.shape, np.float32)
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert error < (1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize(("seed", "cudnn"), [(0, False), (5, True)])
+def test_random_widths_and_depths(seed, cudnn):
+    model, images = random_model(seed), street_scene((35, 70))[None]
+    whole = network(export_onnx(model, size=(35, 70)), torch.float32)
+    choose = chooser(images, torch.float32, cudnn)
+    found = whole.run(torch.tensor(images, device=DEVICE), choose).cpu().numpy()
+    expected = torch_logits(model, images)
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    assert (mask(found[0], (35, 70), True) == torch_mask(expected[0], (35, 70))).mean() > 0.999
 
 
 @pytest.mark.parametrize(
