@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.compiler import ops
 from pidnet_deploy.compiler.from_onnx import from_onnx
-from pidnet_deploy.compiler.ir import Graph, Node, QuantParams, UnsupportedNodeError, make_node
+from pidnet_deploy.compiler.ir import Graph, Node, Op, QuantParams, UnsupportedNodeError, make_node
 from pidnet_deploy.compiler.passes import run_passes
 from pidnet_deploy.compiler.passes.constants import evaluate
 from pidnet_deploy.compiler.passes.fusion import choose_stored
 from pidnet_deploy.compiler.steps import Buffer, ConvSpec, Program, Step, View
 from pidnet_deploy.compiler.terms import Access, Output, Term
 
-_PROBE_SIZE = (10_007, 10_009)  # so large that two strides give two sizes
+_PROBE_SIZE = (10_007, 10_009)  # for dynamic graphs: different strides give it different sizes
 
 
 def compile_program(onnx_graph: onnx.GraphProto, card: Card, lanes: int) -> Program:
@@ -25,7 +25,8 @@ def compile_program(onnx_graph: onnx.GraphProto, card: Card, lanes: int) -> Prog
     graph = from_onnx(onnx_graph)
     output, size = graph.output, card.size or _PROBE_SIZE
     expected = card.batch or 1, len(card.classes), *card.logits_size(size)
-    if output.type.resolve((1, *size)) != expected or output.type.dtype != "float32":
+    found = output.type.resolve((1, *size))  # the 1 fills in only a dynamic batch size
+    if found != expected or output.type.dtype != "float32":
         raise UnsupportedNodeError(output.name, f"{output.type} is not the card's shape of logits")
     return lower(run_passes(graph, lanes), len(card.classes))
 
@@ -42,7 +43,7 @@ def lower(graph: Graph, classes: int) -> Program:
             continue
         buffer = Buffer(node.name, node.type)
         if isinstance(node.op, ops.Image):
-            image, mean = buffer, np.array(node.op.mean, np.float32)
+            image, mean = buffer, np.array(node.op.mean, np.float32)  # a graph has exactly one
         else:
             steps += [StepBuilder(views).build(parts) for parts in _kernels(node, buffer, views)]
         views[node] = View(buffer, 0, node.type.channels)
@@ -50,7 +51,7 @@ def lower(graph: Graph, classes: int) -> Program:
 
 
 def _kernels(node: Node, buffer: Buffer, views: dict[Node, View]) -> list[dict[View, Node]]:
-    """Divide a concatenation among kernels. Parts with no conv share one, and so their work."""
+    """Divide a concatenation's parts among kernels. Any other node has one."""
 
     def has_conv(x: Node) -> bool:
         return x not in views and (isinstance(x.op, ops.Conv) or any(map(has_conv, x.inputs)))
@@ -59,7 +60,9 @@ def _kernels(node: Node, buffer: Buffer, views: dict[Node, View]) -> list[dict[V
     start = 0
     for part in node.inputs if node.op == ops.Concat() else [node]:
         view = View(buffer, start, part.type.channels)
-        kernels[view if has_conv(part) else view.channels][view] = part
+        # Equally wide parts with no conv share a kernel, which computes common terms once.
+        key = view if has_conv(part) else view.channels
+        kernels[key][view] = part
         start += view.channels
     return [*kernels.values()]
 
@@ -113,17 +116,19 @@ class StepBuilder:
         x, *parameters = node.inputs
         weights, bias, *scales = (evaluate(parameter, node) for parameter in parameters)
         source = self._access(self._views[x])
-        _, inputs, size, _ = weights.shape
-        self._conv = ConvSpec(source, self._slot(weights), inputs, size, stride)
+        _, in_channels, kernel_size, _ = weights.shape
+        self._conv = ConvSpec(source, self._slot(weights), in_channels, kernel_size, stride)
         sums = Term("conv")
-        if quant := x.type.quant:  # the kernel multiplies the bytes, with their zero point in them
+        if (
+            quant := x.type.quant
+        ):  # the kernel uses raw bytes, so the bias takes off their zero point
             scale = scales[0] * quant.scale
             bias = bias - scale * quant.zero_point * weights.sum((1, 2, 3), np.int64)
             sums = Term("mul", (sums, self._constant(scale)))
         return Term("add", (sums, self._constant(bias)))
 
     def _read(self, leaf: Term, node: Node) -> Term:
-        """Return the real values that a leaf reads from a stored node."""
+        """Return the term that reads a stored node through `leaf`, and dequantises it."""
         term = leaf._replace(source=self._access(self._views[node]))
         if quant := node.type.quant:
             if quant.zero_point:
@@ -135,7 +140,9 @@ class StepBuilder:
         """Return the term to store. Storing a byte rounds and clamps it, as `Quantize` would."""
         if quant is None:
             return self._term(node)
-        redundant = [ops.Quantize(quant), *([] if quant.zero_point else [ops.Elementwise("relu")])]
+        redundant: list[Op] = [ops.Quantize(quant)]
+        if quant.zero_point == 0:  # clamping is then a ReLU too
+            redundant.append(ops.Elementwise("relu"))
         while node not in self._views and node.op in redundant:
             node = node.inputs[0]
         term = Term("mul", (self._term(node), self._constant(1 / quant.scale)))

@@ -52,8 +52,8 @@ class ConvSpec(NamedTuple):
     """The conv whose sums a step's arithmetic starts from."""
 
     source: Access
-    weights: int  # their slot; they are OIHW
-    inputs: int
+    weights_slot: int  # they are OIHW
+    in_channels: int
     size: int
     stride: int
 

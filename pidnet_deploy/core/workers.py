@@ -52,16 +52,16 @@ class Task(Generic[T]):
             self._outcome.put(outcome)
 
     def cancel(self) -> None:
-        """Prevent the call, unless it has started."""
+        """Prevent the call, unless it has started. Do not wait for it afterwards."""
         self._claimed.acquire(blocking=False)
 
     def wait(self) -> T:
-        """Return the call's value, or raise its error. This can be done once."""
+        """Return the call's value, or raise its error. A second wait would never return."""
         if isinstance(outcome := self._outcome.get(), BaseException):
             raise outcome
         return outcome
 
-    def result(self) -> T:
+    def run_or_wait(self) -> T:
         """Like `wait`, but make the call on this thread if no other has started it."""
         if self._pid != os.getpid():  # the thread that claimed it may be in the parent process
             return self._function()
@@ -73,8 +73,9 @@ class ThreadPool:
     """Threads that start on first use in each process, and end with the pool or the program."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._pid = count, 0
-        self._stop: Any = weakref.finalize(self, lambda: None)  # dead after `close`, or at exit
+        self._count, self._pid = count, 0  # of the process that has started the threads
+        # This does nothing until they start. It is `alive` until `close`, or the program's exit.
+        self._stop: Any = weakref.finalize(self, lambda: None)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         """Queue a call. A pool that is closed, or has no threads, makes it at once."""
@@ -84,6 +85,7 @@ class ThreadPool:
             return task
         if self._pid != os.getpid():
             queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
+            # Each thread holds its lock until it ends. One may itself close the pool, hence RLock.
             running = [_thread.RLock() for _ in range(self._count)]
             self._stop = weakref.finalize(self, _stop_threads, queue, running, os.getpid())
             for lock in running:
@@ -93,7 +95,7 @@ class ThreadPool:
         return task
 
     def close(self) -> None:
-        """Wait for the queued calls, and end the threads."""
+        """End the threads after the queued calls, and wait for those that have started."""
         self._stop()
 
 
@@ -111,7 +113,7 @@ def _stop_threads(
     if pid == os.getpid():
         queue.put(None)
         for lock in running:
-            with lock:
+            with lock:  # joins the thread
                 pass
 
 
@@ -125,17 +127,17 @@ class Workers:
         self.count = count
         self._pool = ThreadPool(count - 1)
 
-    def run(self, part: Callable[[int, int], object], most: int | None = None) -> None:
-        """Call `part(index, parts)` once for each index, on at most `most` threads.
+    def run(self, part: Callable[[int, int], object], max_threads: int | None = None) -> None:
+        """Call `part(index, parts)` once for each index, on up to `max_threads` threads.
 
         After an exception, such as Ctrl-C, other parts may still be running. So `part` must hold
         references to all the memory that it uses, and the caller must not use that memory again.
         """
-        parts = max(1, min(self.count, self.count if most is None else most))
+        parts = max(1, min(self.count, self.count if max_threads is None else max_threads))
         others = [self._pool.submit(part, index, parts) for index in range(1, parts)]
         part(0, parts)
         for task in others:
-            task.result()
+            task.run_or_wait()
 
     def close(self) -> None:
         """End the threads."""

@@ -37,20 +37,23 @@ _DECODED_BYTES = 2**27  # of images to keep in memory, since every candidate rea
 class _FinalScore(Struct):
     report: Report
     worst: list[Difference]
-    busy: bool  # as in the report, for `ResultCache`
+    busy: bool  # `ResultCache` does not store a timing from a busy machine
 
 
 @dataclass
 class Selector:
-    """Measures one model at a time, and opens none whose results are all in the cache."""
+    """Call `measure_baseline`, `measure` and `choose`, in that order.
+
+    It measures one model at a time, and opens none whose results are all in the cache.
+    """
 
     weights: PathLike
-    against: PathLike | None
+    against: PathLike | None  # another model, to be the baseline in place of PyTorch
     card: Card
     splits: DataSplits
     cache: ResultCache
     threads: int | None
-    seconds: float
+    seconds: float  # for each timing
     progress: bool
 
     def __post_init__(self) -> None:
@@ -63,51 +66,50 @@ class Selector:
         data, largest = self.splits.selection, max(sizes)
         self._examples = examples = EvalSet(data, self.card, largest, _DECODED_BYTES)
         self._selection_key = self._key, fingerprint(data), largest
-        rows = {}
+        baselines = {}
         for size in sizes:  # a model of --against may run at its own size instead
             describe = partial(self._describe_baseline, size, device)
-            row = self.cache.value(Candidate, (self._key, size, device), describe)
-            rows[row.size] = replace(row, status="baseline")
+            candidate = self.cache.value(Candidate, (self._key, size, device), describe)
+            baselines[candidate.size] = replace(candidate, status="baseline")
 
         @cache
         def predictions(size: Size) -> CachedBaseline:
             return CachedBaseline(self._open_baseline(size, device), examples)
 
         @cache
-        def score(size: Size) -> Comparator:
+        def score(size: Size) -> Comparator:  # against itself, to get its scores on the labels
             return compare(examples, predictions(size), predictions(size))
 
-        def check_fit() -> None:
+        def check_fit(best: Size) -> None:
             try:
                 check_labels(score(best).baseline, examples.names, "PyTorch")
             except LabelsDoNotFitError:
-                # The best size may be best by luck. The largest one's error names the true cause.
-                check_labels(score(max(rows)).baseline, examples.names, "PyTorch")
+                # On wrong labels every score is noise, and the largest size's diagnosis is surest.
+                check_labels(score(max(baselines)).baseline, examples.names, "PyTorch")
                 raise
 
         def comparison(size: Size) -> Comparison:
-            return self._cached(Comparison, rows[size], None, lambda: score(size).result())
+            return self._cached(Comparison, baselines[size], None, lambda: score(size).result())
 
-        scores = {size: comparison(size) for size in rows}
-        best = max(rows, key=lambda size: (_ranking_score(scores[size]), size[0] * size[1]))
+        scores = {size: comparison(size) for size in baselines}
+        best = max(baselines, key=lambda size: (_ranking_score(scores[size]), size[0] * size[1]))
         # With --against, it may be the other model that is poor; the final score checks both.
         if self.against is None and (budget.needs_labels or not self.card.weights.random):
-            self.cache.value(type(None), (self._selection_key, best, "labels"), check_fit)
-        self.baseline, self._predictions = rows[best], partial(predictions, best)
+            key = self._selection_key, best, "labels"
+            self.cache.value(type(None), key, partial(check_fit, best))  # remembers a pass
+        self.baseline, self._predictions = baselines[best], partial(predictions, best)
         with _opened_on_demand(partial(self._open_baseline, best, device)) as runner:
             self._add_figures(self.baseline, None, runner, scores[best])
 
     def measure(self, candidates: list[Candidate]) -> None:
         """Give each candidate that can run its figures, and sort them by speed."""
         for candidate in candidates:
-            if candidate.file and not candidate.note:
+            if candidate.file and not candidate.note:  # a note says why it cannot run
                 try:
                     self._measure(candidate, candidate.file)
                 except PidnetError as error:
                     _reject(candidate, error)
-        candidates.sort(
-            key=lambda c: (0, c.figures.latency_ms.p50) if c.figures else (1, c.status == "skipped")
-        )
+        candidates.sort(key=_fastest_first)
 
     def choose(
         self, candidates: list[Candidate], gate: Gate
@@ -158,7 +160,7 @@ class Selector:
             return Runner(Segmenter(file, **self._options, **candidate.options()), file)
 
         def run_comparison() -> Comparison:
-            baseline = self._predictions()  # first, so that it is closed before the engine opens
+            baseline = self._predictions()  # closes its model before the engine is opened
             return compare(self._examples, engine(), baseline).result()
 
         key = describe_candidate(self.baseline), self.cache.hashes[file]
@@ -167,13 +169,15 @@ class Selector:
             self._add_figures(candidate, key, engine, comparison)
 
     def _add_figures(
-        self, row: Candidate, key: object, runner: Callable[[], Runner], score: Comparison
+        self, candidate: Candidate, key: object, runner: Callable[[], Runner], score: Comparison
     ) -> None:
         def time() -> Latency:
             return time_predict([runner()], self._examples.timing_images, self.seconds)[0]
 
-        latency = self._cached(Latency, row, key, time)
-        row.figures = CandidateFigures(latency, score.agreement, score.miou, score.miou_drop, score)
+        latency = self._cached(Latency, candidate, key, time)
+        candidate.figures = CandidateFigures(
+            latency, score.agreement, score.miou, score.miou_drop, score
+        )
 
     def _cached(
         self, kind: type[Value], candidate: Candidate, key: object, compute: Callable[[], Value]
@@ -215,8 +219,15 @@ def _opened_on_demand(opener: Callable[[], Runner]) -> Iterator[Callable[[], Run
         yield cache(lambda: stack.enter_context(closing(opener())))
 
 
+def _fastest_first(candidate: Candidate) -> tuple[int, float]:
+    """Order the measured by latency, then those that failed, and then the skipped."""
+    if candidate.figures:
+        return 0, candidate.figures.latency_ms.p50
+    return 1, candidate.status == "skipped"
+
+
 def _ranking_score(result: Comparison) -> float:
-    """Return the mIoU, or 0 for labels of one class, on which detecting nothing scores best."""
+    """Return the mIoU, or 0 if one class is labelled: mIoU then misleads, so size decides."""
     labelled = sum(stats.labelled_pixels > 0 for stats in result.classes.values())
     return (result.miou or 0) if labelled > 1 else 0
 

@@ -20,7 +20,7 @@ from pidnet_deploy.artifacts.onnx_file import IMAGE, LOGITS, prune
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.core.errors import PidnetError, require
-from pidnet_deploy.export.blocks import input_path
+from pidnet_deploy.export.blocks import input_nodes
 from pidnet_deploy.export.qdq import QdqPair, bypass, qdq_pairs
 from pidnet_deploy.export.rounding import round_weights
 
@@ -45,7 +45,7 @@ class Quantiser:
         for node in model.graph.node:
             if node.name in convs:
                 use_def.set_constant(node.input[1], round_weights(use_def.constant(node.input[1])))
-        first = all(conv.name in convs for conv in input_path(use_def)[2])
+        first = all(conv.name in convs for conv in input_nodes(use_def)[2])
         if first:
             centred = _fold_means_into_bias(model.graph)
             low, high = (np.array([value - _ZERO], np.float32) for value in (0, 255))
@@ -156,7 +156,7 @@ def _fold_means_into_bias(graph: onnx.GraphProto) -> str:
     the padding differs: it is that grey, in place of the mean colour.
     """
     use_def = UseDef(graph)
-    (subtract, transpose, convs), builder = input_path(use_def), Builder(graph)
+    (subtract, transpose, convs), builder = input_nodes(use_def), Builder(graph)
     offset = _ZERO - use_def.constant(subtract.input[1])[0, :, None, None]
     for conv in convs:
         weight, *bias = map(use_def.constant, conv.input[1:])
@@ -168,6 +168,6 @@ def _fold_means_into_bias(graph: onnx.GraphProto) -> str:
 
 def _read_pixels_directly(graph: onnx.GraphProto) -> None:
     """Write the cast and the subtraction as a DQ, which runtimes cancel against the Q after it."""
-    subtract, _, (quantise, *_) = input_path(UseDef(graph))  # that Q is now before the convs
+    subtract, _, (quantise, *_) = input_nodes(UseDef(graph))  # that Q is now before the convs
     inputs, outputs = [IMAGE, *quantise.input[1:]], subtract.output
     subtract.CopyFrom(onnx.helper.make_node("DequantizeLinear", inputs, outputs, subtract.name))

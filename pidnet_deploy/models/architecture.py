@@ -33,18 +33,18 @@ class HeadSpec(NamedTuple):
     """One of a network's heads. Only training runs the auxiliary and boundary ones."""
 
     role: Literal["main", "auxiliary", "boundary"]
-    module: str  # its attribute of the network
-    last_conv: str  # has an output for each class, or a single one in a boundary head
+    module: str  # the name of the network's attribute that holds it
+    last_conv: str  # its full path in the state dict, such as "head.scores.conv"
 
 
 class Architecture(ABC, Generic[ConfigT]):
     """A family of networks."""
 
-    name: str  # in cards
+    name: str  # the id that cards store
     label: str  # for people
     config_type: type[ConfigT]
     presets: Mapping[str, ConfigT]  # by variant; no two architectures share a variant's name
-    downloads: Mapping[str, Mapping[str, Download]] = {}  # by weights name, then by variant
+    downloads: Mapping[str, Mapping[str, Download]] = {}  # such as ["cityscapes"]["s"]
     heads: tuple[HeadSpec, ...]  # the main one first
     output_stride: int
     align_corners: bool  # in the upsampling from the logits to the mask
@@ -56,7 +56,7 @@ class Architecture(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def translate_keys(self, keys: list[str]) -> dict[str, str] | None:
-        """Map a checkpoint's keys to ours, or return None if it holds another architecture."""
+        """Return {its key: ours} for the tensors to load, or None for another architecture's."""
 
     @abstractmethod
     def read_config(self, state: StateDict, foreign: bool) -> ConfigT:
@@ -74,7 +74,7 @@ class Architecture(ABC, Generic[ConfigT]):
         return {}
 
     def backbone_variant(self, state: StateDict) -> str | None:
-        """Name the variant that these weights pre-train, if they are an image classifier's."""
+        """If these are an image classifier's weights, name the variant with that backbone."""
         return None
 
     def build_classifier(self, config: ConfigT, classes: int) -> nn.Module:
@@ -90,7 +90,10 @@ class Architecture(ABC, Generic[ConfigT]):
         return tuple(f"{head.last_conv}." for head in self.heads if head.role != "boundary")
 
     def identify(self, config: ConfigT) -> Variant:
-        """Name a config after the preset that it equals or is an ablation of, or else custom."""
+        """Name a config after the preset that it equals or is an ablation of, or else custom.
+
+        An ablation has a preset's widths and depths, with some of its layers swapped or removed.
+        """
         names = [name for name, preset in self.presets.items() if config == preset]
         names += [name for name, preset in self.presets.items() if config.is_ablation_of(preset)]
         return Variant(self, names[0] if names else CUSTOM, config)
@@ -109,8 +112,8 @@ class Variant(NamedTuple):
         return self.architecture.title(self.name)
 
     @property
-    def base(self) -> str:
-        """Name the first preset of the same widths and depths, which shares its named weights."""
+    def weights_preset(self) -> str:
+        """Name the preset whose published weights it can start from: s, for s-simple."""
         presets = self.architecture.presets.items()
         return next((name for name, other in presets if self.config.is_ablation_of(other)), CUSTOM)
 
@@ -124,7 +127,7 @@ class Variant(NamedTuple):
             architecture=self.architecture.name,
             variant=self.name,
             title=self.title,
-            config=msgspec.json.decode(msgspec.json.encode(self.config)),
+            config=msgspec.json.decode(msgspec.json.encode(self.config)),  # as it is stored
             output_stride=self.architecture.output_stride,
             align_corners=self.architecture.align_corners,
             mean=self.architecture.mean,

@@ -1,7 +1,6 @@
 """The pipeline for models in host memory: resize and mask kernels on the CPU."""
 
 import itertools
-import math
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,10 +17,10 @@ from pidnet_deploy.imaging.resize import resize_into
 from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, PhaseTimer
 from pidnet_deploy.runtime.pipeline import Pending, Pipeline, SessionPool
 
-_KEPT_SIZES = 4
-_KEPT_PIXELS = 2**23  # of the sizes that are kept beside the latest
-_MOST_PIXELS_IN_HALVES = 2**22  # larger frames gain little, and each half needs their memory
-_lasting_thread = ThreadPool(1)
+_MAX_IDLE_SESSIONS = 4
+_MAX_IDLE_PIXELS = 2**23  # of all idle sessions together, apart from the latest
+_MAX_PIXELS_SIDE_BY_SIDE = 2**22  # two larger frames at once gain little, and double the memory
+_lasting_thread = ThreadPool(1)  # never ends; see `HostModel.needs_lasting_thread`
 
 
 class ThreadGroup:
@@ -29,8 +28,10 @@ class ThreadGroup:
 
     def __init__(self, model: HostModel, threads: int) -> None:
         self.workers = Workers(threads)
-        self.background = ThreadPool(1)  # takes the caller's place in a submitted batch
-        self.sessions: SessionPool[Size, HostSession] = SessionPool(_KEPT_SIZES, _KEPT_PIXELS)
+        self.background = ThreadPool(1)  # runs submitted batches, as the first worker
+        self.sessions: SessionPool[Size, HostSession] = SessionPool(
+            _MAX_IDLE_SESSIONS, _MAX_IDLE_PIXELS
+        )
         self.lock = nullcontext() if model.concurrent else threading.Lock()
         self._new_session = partial(model.new_session, workers=self.workers)
 
@@ -52,10 +53,10 @@ class HostPipeline(Pipeline[HostModel]):
 
     def __init__(self, model: HostModel) -> None:
         super().__init__(model)
-        self.max_in_flight = 4 if model.uses_workers else 2  # each group has a batch and the next
         threads, halves = model.options.threads, []
         if model.uses_workers and threads % 2 == 0:
             halves = [ThreadGroup(model, threads // 2) for _ in range(2)]
+        self.max_in_flight = 4 if halves else 2  # each group has a batch, and the next one
         self._all = ThreadGroup(model, threads)
         self.groups, self._halves = [self._all, *halves], itertools.cycle(halves or [self._all])
         self.fork_locks = [lock for g in self.groups for lock in (g.lock, g.sessions.lock)]
@@ -64,11 +65,12 @@ class HostPipeline(Pipeline[HostModel]):
         return self._segment(self._all, images, bgr, timer or PhaseTimer())
 
     def submit(self, images: Sequence[Pixels], bgr: bool, streaming: bool) -> Pending:
-        small = math.prod(self.input_shape(images)[1:]) <= _MOST_PIXELS_IN_HALVES
+        _, height, width = self.input_shape(images)
+        small = height * width <= _MAX_PIXELS_SIDE_BY_SIDE
         group = next(self._halves) if streaming and small else self._all
         thread = _lasting_thread if self.model.needs_lasting_thread else group.background
         task = thread.submit(self._segment, group, images, bgr, PhaseTimer())
-        return Pending(task.result, task.cancel)
+        return Pending(task.run_or_wait, task.cancel)
 
     def logits(self, image: Pixels, bgr: bool) -> Logits:
         return self._all.run(self._preprocess([image], bgr, self._all.workers), PhaseTimer())[0]

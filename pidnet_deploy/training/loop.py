@@ -97,10 +97,10 @@ def _choose_network(recipe: Recipe, show: bool) -> tuple[Variant, InitialWeights
     if recipe.weights is None or not recipe.pretrained:
         return find_variant(recipe.variant or DEFAULT_VARIANT), None
     asked = find_variant(recipe.variant) if recipe.variant and recipe.variant != CUSTOM else None
-    preset = asked.base if asked and recipe.weights.lower() in NAMES else None
+    preset = asked.weights_preset if asked and recipe.weights.lower() in NAMES else None
     initial = InitialWeights(locate(recipe.weights, preset, progress=show))
     found = initial.variant
-    if asked and asked.base != found.base:
+    if asked and asked.weights_preset != found.weights_preset:
         raise PidnetError(f"{recipe.weights} holds {found.title}, and cannot start {asked.title}")
     # A preset does not inherit its weights' ablations. A custom network keeps its whole shape.
     return asked or (found if found.name == CUSTOM else find_variant(found.name)), initial

@@ -1,7 +1,7 @@
-"""The paper's four losses (equations 5 and 6), and two optional ones.
+"""The PIDNet paper's four losses (equations 5 and 6), and two optional ones.
 
 The heads are scored at the labels' size. Their full-size class scores are not kept for the
-backward pass, and OHEM selects its threshold without sorting.
+backward pass. Online hard example mining (OHEM) selects its threshold without sorting.
 """
 
 import math
@@ -16,12 +16,12 @@ from torch.nn import functional
 
 from pidnet_deploy.imaging.reference import taps
 from pidnet_deploy.models.network import Outputs
-from pidnet_deploy.training.recipe import Losses
+from pidnet_deploy.training.recipe import LossSettings
 
 _HARD_LOSS = -math.log(0.9)  # a pixel is hard if its class has less than this probability
 _BOUNDARY_LOGIT = math.log(0.8 / 0.2)  # a pixel is at a boundary above a probability of 0.8
 _RIDGE = 1e-3
-_SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # what stays in cache; what fills the GPU
+_SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # to fit a CPU's cache, or to fill a GPU
 
 
 class LossTerms(NamedTuple):
@@ -33,7 +33,7 @@ class LossTerms(NamedTuple):
     boundary_aware: Tensor
     overlap: Tensor
 
-    def total(self, weights: Losses) -> Tensor:
+    def total(self, weights: LossSettings) -> Tensor:
         """Return equation 6, with the overlap."""
         extras = weights.detail * self.auxiliary + weights.boundary * self.boundary
         extras = extras + weights.overlap * self.overlap
@@ -44,18 +44,19 @@ def losses(
     outputs: Outputs,
     labels: Tensor,
     edges: Tensor,
-    settings: Losses,
+    settings: LossSettings,
     class_weights: Tensor | None,
     align_corners: bool,
 ) -> LossTerms:
     """Score the heads against NHW labels, in which void is negative, and NHW edge labels.
 
-    A term is 0 if its weight is 0, or if the network lacks its head.
+    A term is 0 if its weight is 0, or if the network lacks its head. The boundary-aware term is
+    also 0 if the boundary's weight is.
     """
     known, classes = labels >= 0, labels.clamp(min=0).long()
     weight = known.float() if class_weights is None else class_weights[classes] * known
     cross_entropy = UpsampledCrossEntropy.apply(outputs.main.float(), classes, align_corners)
-    kept = settings.kept_of(len(labels)) if settings.ohem else None
+    kept = settings.min_kept(len(labels)) if settings.ohem else None
     main = _ohem_mean(cross_entropy, weight, known, kept)
 
     auxiliary = boundary = aware = overlap = main.new_zeros(())
@@ -63,10 +64,10 @@ def losses(
         per_pixel = UpsampledCrossEntropy.apply(logits.float(), classes, align_corners)
         auxiliary = auxiliary + (per_pixel * weight).mean()
     if settings.boundary and outputs.boundary is not None:
-        down, across = _matrices(outputs.boundary, labels, align_corners)
-        scores, edges = down @ (outputs.boundary[:, 0].float() @ across.T), edges.float()
-        share = edges.mean()
-        balance = share + edges * (1 - 2 * share)
+        up_rows, up_columns = _matrices(outputs.boundary, labels, align_corners)
+        scores, edges = up_rows @ (outputs.boundary[:, 0].float() @ up_columns.T), edges.float()
+        edge_share = edges.mean()
+        balance = edge_share + edges * (1 - 2 * edge_share)  # each side gets the other's share
         boundary = functional.binary_cross_entropy_with_logits(scores, edges, balance)
         if settings.boundary_aware:
             aware = _ohem_mean(cross_entropy, weight, known & (scores > _BOUNDARY_LOGIT), kept)
@@ -76,10 +77,10 @@ def losses(
 
 
 def feature_distillation_loss(features: Tensor, targets: Tensor, known: Tensor) -> Tensor:
-    """Return the share of a teacher's variance that no linear map of NCHW features explains.
+    """Return the share of NHWC targets' variance that no projection of NCHW features explains.
 
-    The best map is solved for in each batch, so distillation adds no layer to the network. At that
-    optimum the loss does not vary with the map, which therefore needs no gradient.
+    The best projection is solved for in each batch, so distillation adds no layer to the network.
+    At that optimum its gradient is zero, and so is not computed.
     """
     student, teacher = features.permute(0, 2, 3, 1)[known].float(), targets[known].float()
     student, teacher = student - student.mean(0), teacher - teacher.mean(0)
@@ -92,22 +93,22 @@ def feature_distillation_loss(features: Tensor, targets: Tensor, known: Tensor) 
 
 def soft_iou_loss(logits: Tensor, labels: Tensor, align_corners: bool) -> Tensor:
     """Return 1 minus the mean soft IoU of the batch's classes, on every third row and column."""
-    down, across = (matrix[1::3] for matrix in _matrices(logits, labels, align_corners))
+    up_rows, up_columns = (matrix[1::3] for matrix in _matrices(logits, labels, align_corners))
     labels = labels[:, None, 1::3, 1::3]
-    shares = (down @ (logits.contiguous() @ across.T)).softmax(1) * (labels >= 0)
+    probabilities = (up_rows @ (logits.contiguous() @ up_columns.T)).softmax(1) * (labels >= 0)
     truth = labels == torch.arange(logits.shape[1], device=labels.device)[:, None, None]
-    both, area = (shares * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
-    iou = both / (shares.sum((0, 2, 3)) + area - both).clamp(min=1)
+    both, area = (probabilities * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
+    iou = both / (probabilities.sum((0, 2, 3)) + area - both).clamp(min=1)
     return ((1 - iou) * (area > 0)).sum() / area.count_nonzero().clamp(min=1)
 
 
 def _ohem_mean(cross_entropy: Tensor, weight: Tensor, among: Tensor, kept: int | None) -> Tensor:
-    """Average the hard pixels, or the `kept` hardest if that is more. With none, return 0."""
+    """Average the hard pixels, or the `kept` hardest if that is more, or all if `kept` is None."""
     chosen, values = among, cross_entropy.detach()
     if kept is not None:
         chosen = among & (values > _HARD_LOSS)
         if chosen.count_nonzero() <= kept and len(candidates := values[among]):
-            rank = min(kept + 1, len(candidates))
+            rank = min(kept + 1, len(candidates))  # the first that is not kept
             threshold = nth_largest(candidates, rank, on_gpu=candidates.is_cuda)
             chosen = among & (values > threshold.clamp(max=_HARD_LOSS))
     return (cross_entropy * (weight * chosen)).sum() / chosen.count_nonzero().clamp(min=1)
@@ -127,13 +128,15 @@ def _matrices(logits: Tensor, labels: Tensor, align_corners: bool) -> list[Tenso
     return [_matrix(source, target, align_corners, logits.device) for source, target in sides]
 
 
-def _upsampled(logits: Tensor, down: Tensor, across: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _upsampled(
+    logits: Tensor, up_rows: Tensor, up_columns: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
     """Yield the full-size scores, a few images at a time."""
-    per_image = logits.shape[1] * len(down) * len(across)
+    per_image = logits.shape[1] * len(up_rows) * len(up_columns)
     count = max(_SCORES_AT_ONCE[logits.device.type] // per_image, 1)
     for start in range(0, len(logits), count):
         images = slice(start, start + count)
-        yield images, down @ (logits[images].contiguous() @ across.T)
+        yield images, up_rows @ (logits[images].contiguous() @ up_columns.T)
 
 
 class UpsampledCrossEntropy(torch.autograd.Function):
@@ -141,22 +144,22 @@ class UpsampledCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, classes: Tensor, align_corners: bool) -> Tensor:
-        down, across = _matrices(logits, classes, align_corners)
-        ctx.save_for_backward(logits, classes, down, across)
+        up_rows, up_columns = _matrices(logits, classes, align_corners)
+        ctx.save_for_backward(logits, classes, up_rows, up_columns)
         parts = [
             scores.log_softmax(1).gather(1, classes[images, None])[:, 0]
-            for images, scores in _upsampled(logits, down, across)
+            for images, scores in _upsampled(logits, up_rows, up_columns)
         ]
         return torch.cat(parts).neg_()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logits, classes, down, across = ctx.saved_tensors
+        logits, classes, up_rows, up_columns = ctx.saved_tensors
         parts = []
-        for images, scores in _upsampled(logits, down, across):
+        for images, scores in _upsampled(logits, up_rows, up_columns):
             factor = gradient[images, None]
             slopes = scores.softmax(1).mul_(factor).scatter_add_(1, classes[images, None], -factor)
-            parts.append(down.T @ slopes @ across)
+            parts.append(up_rows.T @ slopes @ up_columns)
         return torch.cat(parts), None, None
 
 

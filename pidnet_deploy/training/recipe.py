@@ -21,7 +21,7 @@ Scale = Annotated[float, Meta(ge=0.05, le=8)]
 CropSide = Annotated[int, Meta(ge=32, le=MAX_SIDE)]
 
 
-class Losses(Struct, frozen=True, forbid_unknown_fields=True):
+class LossSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The weights of the paper's extra losses. 0 turns one off."""
 
     detail: Amount = 0.4  # l0, for each auxiliary head
@@ -35,7 +35,7 @@ class Losses(Struct, frozen=True, forbid_unknown_fields=True):
     overlap: Amount = 0.0  # not in the paper: soft IoU, in which every class counts alike
     teacher: Amount = 2.0  # where the recipe has one
 
-    def kept_of(self, images: int) -> int:
+    def min_kept(self, images: int) -> int:
         """Return how many pixels of this many images OHEM keeps at least."""
         if self.kept_per_images is UNSET:
             return self.kept
@@ -71,7 +71,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     stop_below: Amount = 0.0
     averaging: Share = 0.999
     mixed_precision: bool = True
-    losses: Losses = Losses()
+    losses: LossSettings = LossSettings()
     network: dict[str, Any] = {}  # ablations, which the architecture's config checks
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.augment import Example, augment
 from pidnet_deploy.training.losses import feature_distillation_loss, losses, nth_largest
 from pidnet_deploy.training.muon import Muon
-from pidnet_deploy.training.recipe import Losses, Recipe, resolve_recipe
+from pidnet_deploy.training.recipe import LossSettings, Recipe, resolve_recipe
 from pidnet_deploy.training.trainer import last_step, learning_rate
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
@@ -33,7 +33,7 @@ def authors(shared):
 @pytest.mark.parametrize("kept", [2000, 30000])
 def test_the_losses_equal_the_authors(authors, kept):
     heads = three_heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
-    labels, settings = torch.tensor(authors["labels"].view(np.int8)), Losses(kept=kept)
+    labels, settings = torch.tensor(authors["labels"].view(np.int8)), LossSettings(kept=kept)
     terms = losses(heads, labels, torch.tensor(authors["edges"]), settings, None, True)
     found = [terms.total(settings), 0.4 * terms.auxiliary + terms.main, 20 * terms.boundary]
     expected = [
@@ -56,7 +56,7 @@ def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted, co
     labels = torch.tensor(rng.integers(-1, 3, (2, 13, 17)))
     edges = torch.tensor(rng.random((2, 13, 17)) < 0.2)
     weights = torch.tensor([0.8, 1.0, 1.2]) if weighted else None
-    settings = Losses(kept=kept)
+    settings = LossSettings(kept=kept)
     found = losses(three_heads(*heads), labels, edges, settings, weights, corners).total(settings)
 
     detail, main, boundary = (
@@ -92,13 +92,13 @@ def test_values_and_gradients_equal_the_plain_definition(rng, kept, weighted, co
 @pytest.mark.parametrize("name", ["cityscapes", "camvid"])
 def test_the_papers_recipes_keep_the_authors_pixels_on_any_number_of_gpus(name):
     settings = resolve_recipe(name).losses
-    assert {gpus * settings.kept_of(12 // gpus) for gpus in (1, 2, 4)} == {2 * 131_072}
+    assert {gpus * settings.min_kept(12 // gpus) for gpus in (1, 2, 4)} == {2 * 131_072}
 
 
 def test_ohem_keeps_pixels_in_proportion_to_the_images(authors):
     heads = three_heads(*(torch.tensor(authors[name]) for name in ("p_head", "main", "boundary")))
     labels, edges = torch.tensor(authors["labels"].view(np.int8)), torch.tensor(authors["edges"])
-    settings = Losses(kept=90_000, kept_per_images=3 * len(labels))
+    settings = LossSettings(kept=90_000, kept_per_images=3 * len(labels))
     total = losses(heads, labels, edges, settings, None, True).total(settings)
     assert float(total) == pytest.approx(authors["total_kept30000"], abs=1e-5)
 
@@ -116,9 +116,10 @@ def test_an_all_void_crop_and_no_predicted_boundary_give_zero():
     )
     edges = torch.zeros(2, 9, 9)
     assert (
-        losses(heads, torch.full((2, 9, 9), -1), edges, Losses(overlap=1), None, True) == (0,) * 5
+        losses(heads, torch.full((2, 9, 9), -1), edges, LossSettings(overlap=1), None, True)
+        == (0,) * 5
     )
-    terms = losses(heads, torch.zeros(2, 9, 9), edges, Losses(ohem=False), None, True)
+    terms = losses(heads, torch.zeros(2, 9, 9), edges, LossSettings(ohem=False), None, True)
     assert (terms.boundary_aware, float(terms.main)) == (0, pytest.approx(np.log(3)))
 
 
@@ -185,7 +186,12 @@ def test_the_overlap_counts_a_small_class_like_a_large_one():
     missing = torch.zeros_like(right).index_fill(1, torch.tensor(0), 40)
     found = [
         losses(
-            three_heads(main, main, main), labels, labels, Losses(0, 0, 0, overlap=1), None, True
+            three_heads(main, main, main),
+            labels,
+            labels,
+            LossSettings(0, 0, 0, overlap=1),
+            None,
+            True,
         ).overlap
         for main in (right, missing)
     ]

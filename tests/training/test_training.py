@@ -26,7 +26,7 @@ from pidnet_deploy import (
 from pidnet_deploy.artifacts.classes import CAMVID, CITYSCAPES
 from pidnet_deploy.data.labels import CITYSCAPES_IDS
 from pidnet_deploy.imaging import reference
-from pidnet_deploy.training.recipe import NAMES, PACKAGED, Losses, Recipe, resolve_recipe
+from pidnet_deploy.training.recipe import NAMES, PACKAGED, LossSettings, Recipe, resolve_recipe
 from pidnet_deploy.training.trainer import Trainer
 from tests.networks import random_model
 from tests.support import CPU_BACKENDS, command, refused, save, torch_logits
@@ -122,7 +122,7 @@ def test_muon_pasting_and_a_teacher_resume_to_the_same_weights(monkeypatch):
         batch_size=2,
         paste=1,
         optimizer="muon",
-        losses=Losses(overlap=1),
+        losses=LossSettings(overlap=1),
     )
     train(data_set(), "whole", recipe=recipe, device="cpu")
     step = Trainer.step
@@ -202,11 +202,11 @@ def test_two_processes_share_a_run():
 @pytest.mark.parametrize(
     ("variant", "network", "losses"),
     [
-        ("s-simple", {}, Losses(ohem=False)),
+        ("s-simple", {}, LossSettings(ohem=False)),
         (
             "s",
             {"lateral": "none", "fusion": "bag", "pyramid": "dappm", "widest_pool": False},
-            Losses(0, 0, 0),
+            LossSettings(0, 0, 0),
         ),
     ],
 )

@@ -18,8 +18,8 @@ from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.compiler.steps import Buffer, Program, Step, View
 from pidnet_deploy.compiler.terms import Access, Output, Term
 
-_WINOGRAD_MAX_STRIDE = 32  # smaller maps have too few tiles to repay weights four times as large
-_UNUSED = np.zeros(1, np.float32)  # in the slot of a map that is never built
+_WINOGRAD_MAX_DOWNSAMPLING = 32  # smaller maps have too few tiles to repay 4 times the weights
+_UNUSED = np.zeros(1, np.float32)  # holds the slot of a map that is never built
 
 
 class Launch(NamedTuple):
@@ -35,12 +35,11 @@ def select_kernels(program: Program, target: Target) -> list[Launch]:
     launches = [_select(step, image, target) for step in program.steps]
     if stem := _fused_stem(launches, image, mean):
         return [stem, *launches[2:]]
-    # Convs need a border around their input, which the caller's image lacks.
-    copy = View(replace(image), 0, 3)
-    output = Output(Access(0), Term("load", source=Access(1)))
-    result = [
-        Launch(CopyImage(1, 2, image.itemsize), Step((copy, View(image, 0, 3), mean), (output,)))
-    ]
+    # Convs need a border around their input. `Memory` gives one to every buffer but the image.
+    copy = View(Buffer("copy of the image", image.type), 0, 3)
+    load = Term("load", source=Access(slot=1))
+    copying = Step((copy, View(image, 0, 3), mean), (Output(Access(slot=0), load),))
+    result = [Launch(CopyImage(image=1, mean=2, itemsize=image.itemsize), copying)]
     for kernel, step in launches:
         if step.conv and image in step.inputs:
             step = step.with_operands({step.conv.source.slot: copy})
@@ -54,18 +53,22 @@ def _select(step: Step, image: Buffer, target: Target) -> Launch:
         return Launch(Pointwise(step.outputs, channels), step)
     if conv.source.itemsize == 1 and not target.vnni:
         raise UnsupportedNodeError(step.output.name, "INT8 needs VNNI, which this processor lacks")
-    heights = [buffer.shape((1, *DEFAULT_SIZE))[1] for buffer in (image, step.output)]
+    image_height, height = (buffer.shape((1, *DEFAULT_SIZE))[1] for buffer in (image, step.output))
+    is_fp32 = conv.source.itemsize == 4
     suits_winograd = (
-        (conv.source.itemsize, conv.size, conv.stride) == (4, 3, 1)
-        and conv.inputs % target.lanes == 0
-        and heights[0] <= _WINOGRAD_MAX_STRIDE * heights[1]
+        is_fp32
+        and (conv.size, conv.stride) == (3, 1)
+        and conv.in_channels % target.lanes == 0
+        and image_height / height <= _WINOGRAD_MAX_DOWNSAMPLING
     )
-    common = conv.source, conv.weights, step.outputs[0], conv.inputs, channels
+    common = conv.source, conv.weights_slot, step.outputs[0], conv.in_channels, channels
     tile = Tile.fitting(channels, target)
     kernel = (
         Winograd(*common, tile) if suits_winograd else Direct(*common, conv.size, conv.stride, tile)
     )
-    return Launch(kernel, step.with_operands({conv.weights: kernel.pack(step.array(conv.weights))}))
+    return Launch(
+        kernel, step.with_operands({conv.weights_slot: kernel.pack(step.array(conv.weights_slot))})
+    )
 
 
 def _fused_stem(launches: list[Launch], image: Buffer, mean: NDArray[Any]) -> Launch | None:
@@ -83,8 +86,9 @@ def _fused_stem(launches: list[Launch], image: Buffer, mean: NDArray[Any]) -> La
         or any({image, middle} & {*step.inputs} for _, step in later)
     ):
         return None
-    operands = second_step.with_operands({second.source.slot: _UNUSED}).operands
-    copy = CopyImage(first.source.slot, len(first_step.operands), image.itemsize)
-    kernel = Stem(copy, first, second, len(operands), (image.zero_point, middle.zero_point))
-    operands += (*first_step.with_operands({0: _UNUSED}).operands, mean)
-    return Launch(kernel, replace(second_step, operands=operands))
+    # The operands are the second conv's, then the first's, then the mean.
+    second_operands = second_step.with_operands({second.source.slot: _UNUSED}).operands
+    first_operands = first_step.with_operands({first.output.target.slot: _UNUSED}).operands
+    copy = CopyImage(image=first.source.slot, mean=len(first_operands), itemsize=image.itemsize)
+    kernel = Stem(copy, first, second, len(second_operands), (image.zero_point, middle.zero_point))
+    return Launch(kernel, replace(second_step, operands=(*second_operands, *first_operands, mean)))

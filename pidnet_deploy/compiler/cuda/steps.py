@@ -67,8 +67,8 @@ class GpuStep:
         self.operands = [x if isinstance(x, View) else torch.tensor(x) for x in operands]
         self.cudnn = None
         if step.conv:
-            exact = torch.tensor(step.array(step.conv.weights)).permute(0, 2, 3, 1)
-            self.operands[step.conv.weights] = weights = exact.contiguous().to(dtype)
+            exact = torch.tensor(step.array(step.conv.weights_slot)).permute(0, 2, 3, 1)
+            self.operands[step.conv.weights_slot] = weights = exact.contiguous().to(dtype)
             if weights.isinf().sum() > exact.isinf().sum():
                 raise UnsupportedNodeError(
                     step.output.name, f"its weights are too large for {dtype}"
@@ -94,7 +94,7 @@ class GpuStep:
         depths = 64, 32, 16
         if dtype == torch.float32:  # without tensor cores, larger tiles run out of registers
             tiles, depths = [tile for tile in tiles if tile[0] <= 64], (16, 16, 16)
-        depth = next(depth for depth in depths if conv.inputs % depth == 0)
+        depth = next(depth for depth in depths if conv.in_channels % depth == 0)
         choices = [Tile(*tile, depth) for tile in dict.fromkeys(tiles)]
         busy = [tile for tile in choices if self._programs(tile, shape) >= _ENOUGH_PROGRAMS]
         best = busy[:_TRIED] if len(busy) >= _TRIED else choices[-_TRIED:]
@@ -128,7 +128,7 @@ class GpuStep:
         conv = self.step.conv
         assert conv is not None and self.cudnn is not None  # noqa: PT018
         bias, residual = self.cudnn
-        operands = maps[self.inputs[0]], self.operands[conv.weights]
+        operands = maps[self.inputs[0]], self.operands[conv.weights_slot]
         x, weights = (each.permute(0, 3, 1, 2) for each in operands if isinstance(each, Tensor))
         geometry = [conv.stride] * 2, [conv.size // 2] * 2, [1, 1], 1
         if residual:

@@ -1,4 +1,4 @@
-"""Arithmetic is left to broadcast only over channels."""
+"""Broadcasting over height and width is made explicit, which leaves only that over channels."""
 
 from pidnet_deploy.compiler import ops
 from pidnet_deploy.compiler.ir import Graph, Node, UnsupportedNodeError, make_node

@@ -1,11 +1,12 @@
-"""Channel padding: every map is widened to whole vectors, so that kernels need no masks.
+"""Channel padding: feature maps are widened to a multiple of the SIMD width, `lanes`.
 
-A map's *layout* gives the position of each real channel among the padded ones. Padding can lie
-between them, so that a slice or a part of a concatenation starts on a vector. It holds finite
-values of no meaning, which convs and sums multiply by zero.
+Kernels then need no masks. A map's *layout* gives the position of each of its channels among the
+padded ones. Gaps make each slice and each part of a concatenation start on a vector: with 4 lanes,
+5 channels that are later split at 3 have the layout [0, 1, 2, 4, 5]. The padding holds arbitrary
+finite values, which convs and channel sums multiply by zero.
 
-Two kinds of map are not padded: the image, which only convs read, and a sum over channels, whose
-one value fills every lane and is never stored.
+The image and channel sums stay unpadded. Convs read the image as it is, and arithmetic broadcasts a
+sum over the lanes. Their other readers get a padded copy.
 """
 
 from collections import defaultdict
@@ -28,19 +29,25 @@ def pad_channels(graph: Graph, lanes: int) -> Graph:
     padder = _Padder(lanes, _slice_starts(graph))
     padded = graph.rewrite(padder.rule)
     in_order = np.arange(graph.output.type.channels)
-    return Graph.of(*padded.nodes, padder.rearranged(padder.vectors(padded.output), in_order))
+    return Graph.of(*padded.nodes, padder.rearranged(padder.as_padded(padded.output), in_order))
+
+
+def is_channel_sum(node: Node) -> bool:
+    """Say whether a node of a padded graph is a channel sum, or arithmetic on such sums alone."""
+    return node.type.channels == 1
 
 
 def _slice_starts(graph: Graph) -> dict[Node, set[int]]:
-    """Find each map's channels at which a later slice starts."""
+    """Find, working backwards, each map's channels at which a later slice starts."""
     starts: dict[Node, set[int]] = defaultdict(set)
     for node in reversed(graph.nodes):
         offset = 0
-        for x in node.inputs:
+        for x in (x for x in node.inputs if not isinstance(x.op, ops.Constant)):
             if isinstance(node.op, ops.Slice):
                 starts[x] |= {node.op.start + channel for channel in {0, *starts[node]}}
             elif not isinstance(node.op, ops.Conv | ops.ChannelSum):
-                starts[x] |= {channel - offset for channel in starts[node]}
+                in_x = range(offset, offset + x.type.channels)
+                starts[x] |= {channel - offset for channel in starts[node] if channel in in_x}
             if node.op == ops.Concat():
                 offset += x.type.channels
     return starts
@@ -54,7 +61,7 @@ class _Padder:
     def rule(self, node: Node, inputs: tuple[Node, ...]) -> Node | None:
         match node.op:
             case ops.Constant():
-                return None
+                return None  # each reader pads its own copy
             case ops.Image():
                 return self._node(node.name, node.op, np.arange(3))
             case ops.Conv():
@@ -63,30 +70,31 @@ class _Padder:
             case ops.ChannelSum():
                 return self._sum(node.name, inputs[0])
             case ops.Slice(start, stop):
-                x = self.vectors(inputs[0])
+                x = self.as_padded(inputs[0])
                 layout = self._layouts[x][start:stop]
                 if (first := int(layout[0])) % self._lanes:
                     return self._gather(x, slice(start, stop), self._new_layout(node))
                 channels = ops.Slice(first, self._padded_width(layout))
                 return self._node(node.name, channels, layout - first, x)
             case ops.Concat():
-                parts = [self.vectors(x) for x in inputs]
+                parts = [self.as_padded(x) for x in inputs]
                 offsets = accumulate((x.type.channels for x in parts), initial=0)
                 layouts = [self._layouts[x] + n for x, n in zip(parts, offsets, strict=False)]
                 return self._node(node.name, node.op, np.concatenate(layouts), *parts)
             case ops.Resize() | ops.AveragePool():
-                x = self.vectors(inputs[0])
+                x = self.as_padded(inputs[0])
                 return self._node(node.name, node.op, self._layouts[x], x)
         return self._pointwise(node, inputs)
 
-    def vectors(self, x: Node) -> Node:
+    def as_padded(self, x: Node) -> Node:
         """Return a map that is padded, even if `x` is the image or a sum."""
         if isinstance(x.op, ops.Image):
             return self._gather(x, slice(None), self._layouts[x])
-        if x.type.channels > 1:
+        if not is_channel_sum(x):
             return x
-        zeros = constant(x.name, np.zeros((self._lanes, 1, 1)))
-        return self._quantised_like(x, make_node(x.name, ops.Elementwise("add"), x, zeros))
+        zeros = constant(x.name, np.zeros((self._lanes, 1, 1)))  # adding them broadcasts the sum
+        vector = self._node(x.name, ops.Elementwise("add"), self._layouts[x], x, zeros)
+        return self._quantised_like(x, vector)
 
     def rearranged(self, x: Node, layout: Layout) -> Node:
         """Return a map in another layout."""
@@ -96,7 +104,7 @@ class _Padder:
 
     def _pointwise(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         channels = node.type.channels
-        inputs = tuple(self.vectors(x) if isinstance(x.op, ops.Image) else x for x in inputs)
+        inputs = tuple(self.as_padded(x) if isinstance(x.op, ops.Image) else x for x in inputs)
         known = (self._layouts[x] for x in inputs if x in self._layouts)
         layout = next((each for each in known if len(each) == channels), self._new_layout(node))
 
@@ -104,16 +112,16 @@ class _Padder:
             if isinstance(x.op, ops.Constant):
                 values = x.op.values
                 return x if values.size == 1 else constant(x.name, self._scatter(values, layout))
-            if len(self._layouts[x]) < channels:  # one channel is broadcast, as a sum is
+            if len(self._layouts[x]) < channels:  # to broadcast one channel, sum away its padding
                 return self._sum(x.name, x)
             return self.rearranged(x, layout)
 
         return self._node(node.name, node.op, layout, *map(operand, inputs))
 
     def _sum(self, name: str, x: Node) -> Node:
-        if x.type.channels == 1:
+        if is_channel_sum(x):
             return x
-        x = self.vectors(x)
+        x = self.as_padded(x)
         if (real := len(self._layouts[x])) < x.type.channels:
             mask = constant(name, self._scatter(np.ones((real, 1, 1)), self._layouts[x]))
             x = make_node(name, ops.Elementwise("mul"), x, mask)
@@ -122,11 +130,11 @@ class _Padder:
     def _conv(
         self, name: str, op: Op, x: Node, parameters: list[NDArray[Any]], layout: Layout
     ) -> Node:
-        weights, *vectors = parameters
+        weights, *bias_and_scales = parameters
         if not isinstance(x.op, ops.Image):
-            x = self.vectors(x)
+            x = self.as_padded(x)
             weights = self._scatter(weights.swapaxes(0, 1), self._layouts[x]).swapaxes(0, 1)
-        padded = (self._scatter(values, layout) for values in (weights, *vectors))
+        padded = (self._scatter(values, layout) for values in (weights, *bias_and_scales))
         return self._node(name, op, layout, x, *(constant(name, v, v.dtype) for v in padded))
 
     def _gather(self, x: Node, channels: slice, layout: Layout) -> Node:
@@ -139,7 +147,7 @@ class _Padder:
 
     def _quantised_like(self, original: Node, x: Node) -> Node:
         result = quantize(x.name, x, original.type.quant)
-        self._layouts[result] = self._layouts.get(x, self._layouts[original])
+        self._layouts[result] = self._layouts[x]
         return result
 
     def _node(self, name: str, op: Op, layout: Layout, *inputs: Node) -> Node:
@@ -150,8 +158,9 @@ class _Padder:
     def _new_layout(self, node: Node) -> Layout:
         """Return the tightest layout in which each later slice starts on a vector."""
         layout = np.arange(node.type.channels)
-        for start in sorted(self._slice_starts[node] & {*range(len(layout))}):
-            layout[start:] += -layout[start] % self._lanes
+        for start in sorted(self._slice_starts[node]):
+            gap = -layout[start] % self._lanes  # up to the next vector
+            layout[start:] += gap
         return layout
 
     def _padded_width(self, layout: Layout) -> int:
