@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,12 +73,12 @@ class Type:
         return f"{self.dtype}{quant}[{', '.join(map(str, self.shape))}]"
 
 
-class Op(ABC):
+class Op:  # not an ABC, whose `isinstance` is slow
     """An operator with its attributes."""
 
-    @abstractmethod
     def infer(self, *inputs: Type) -> Type:
         """Return the result's type, or raise InvalidGraphError."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -99,7 +99,8 @@ class Elementwise(Op):
         shape: list[Dim] = []
         for dims in zip_longest(*(x.shape[::-1] for x in inputs), fillvalue=1):
             lengths = {*dims} - {1} or {1}
-            _check(len(lengths) == 1, f"{inputs[0]} and {inputs[-1]} have different shapes")
+            if len(lengths) > 1:
+                raise InvalidGraphError(f"{inputs[0]} and {inputs[-1]} have different shapes")
             shape.insert(0, lengths.pop())
         return Type(tuple(shape))
 
@@ -121,7 +122,7 @@ class Conv(Op):
         fits &= isinstance(outputs, int) and outputs % self.groups == 0
         _check(fits and all(v == Type((outputs,)) for v in vectors), "its weights do not fit")
         expected = ("int8", 2) if x.quant else ("float32", 1)
-        _check((weights.dtype, len(vectors)) == expected, f"it has {weights} weights for {x}")
+        _check((weights.dtype, len(vectors)) == expected, "its weights have the wrong type")
         return Type((x.shape[0], outputs, *_downsampled(x, self.stride)))
 
 
@@ -183,7 +184,7 @@ def _check(condition: bool, problem: str) -> None:
 
 
 def _map(x: Type) -> Type:
-    _check(x.channels > 0, f"{x} has no channels")
+    _check(x.channels > 0, "its input has no channels")
     return x
 
 

@@ -5,7 +5,6 @@ because a driver reads no PTX newer than itself.
 """
 
 import ctypes
-from importlib.metadata import files
 from pathlib import Path
 
 from pidnet_deploy.core.files import write_bytes
@@ -17,6 +16,8 @@ _OPTIONS = (b"--gpu-architecture=compute_70", b"--std=c++17")
 
 def compile_ptx() -> bytes:
     """Return the PTX of the current source."""
+    from importlib.metadata import files  # which is slow to import
+
     # cuda-bindings would load the NVRTC of its own release, not the pinned one.
     libraries = {file.name: str(file.locate()) for file in files("nvidia-cuda-nvrtc-cu12") or ()}
     ctypes.CDLL(libraries["libnvrtc-builtins.so.12.0"])

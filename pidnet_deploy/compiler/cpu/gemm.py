@@ -38,7 +38,8 @@ class Tile(NamedTuple):
         A lane holds four bytes: one float, or four neighbouring int8 weights.
         """
         lane = 4 // weights.itemsize
-        weights = np.pad(weights, ((0, 0), (0, 0), (0, -weights.shape[2] % lane)))
+        if missing := -weights.shape[2] % lane:
+            weights = np.pad(weights, ((0, 0), (0, 0), (0, missing)))
         return weights.reshape(len(weights) // self.channels, self.channels, -1, lane).swapaxes(
             1, 2
         )

@@ -1,19 +1,13 @@
 """A network compiled for one kind of processor."""
 
-import math
-from typing import Any
-
-import numpy as np
 import onnx
-from numpy.typing import DTypeLike, NDArray
 
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.compiler.cpu.jit import SCHEDULER, SCHEDULER_SIGNATURE, Function, load_functions
 from pidnet_deploy.compiler.cpu.selection import select_kernels
-from pidnet_deploy.compiler.cpu.target import LINE, Target
+from pidnet_deploy.compiler.cpu.target import Target
 from pidnet_deploy.compiler.lower import compile_program
 from pidnet_deploy.compiler.passes.liveness import share_memory
-from pidnet_deploy.compiler.steps import View
 from pidnet_deploy.core.errors import UnsupportedError
 
 
@@ -27,13 +21,7 @@ class CpuProgram:
             raise UnsupportedError("INT8 needs VNNI, which this processor lacks")
         program = compile_program(graph, card, target.lanes)
         self.image, self.classes = program.image, program.classes
-        self.kernels, self.steps = [], []
-        for kernel, step in select_kernels(program, target):
-            arrays = {
-                n: _aligned_copy(x) for n, x in enumerate(step.operands) if not isinstance(x, View)
-            }
-            self.kernels.append(kernel)
-            self.steps.append(step.with_operands(arrays))
+        self.kernels, self.steps = zip(*select_kernels(program, target), strict=True)
         self.functions = [*map(Function.of, self.kernels, (len(s.operands) for s in self.steps))]
         self.memory_owners = share_memory(self.steps)
 
@@ -45,17 +33,3 @@ class CpuModel(CpuProgram):
         super().__init__(graph, card, target)
         scheduler, *self.addresses = load_functions([SCHEDULER, *self.functions], target)
         self.scheduler = SCHEDULER_SIGNATURE(scheduler)
-
-
-def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Return zeros that start on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + LINE, np.uint8)
-    start = -raw.ctypes.data % LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
-    copy = aligned(array.shape, array.dtype)
-    copy[...] = array
-    return copy

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE
+from pidnet_deploy.compiler.cpu.alignment import aligned, aligned_copy
 from pidnet_deploy.compiler.cpu.direct import Direct
 from pidnet_deploy.compiler.cpu.gemm import Tile
 from pidnet_deploy.compiler.cpu.kernel import Kernel
@@ -19,7 +20,7 @@ from pidnet_deploy.compiler.steps import Buffer, Program, Step, View
 from pidnet_deploy.compiler.terms import Access, Output, Term
 
 _WINOGRAD_MAX_DOWNSAMPLING = 32  # smaller maps have too few tiles to repay 4 times the weights
-_UNUSED = np.zeros(1, np.float32)  # holds the slot of a map that is never built
+_UNUSED = aligned((1,), np.float32)  # holds the slot of a map that is never built
 
 
 class Launch(NamedTuple):
@@ -31,8 +32,8 @@ class Launch(NamedTuple):
 
 def select_kernels(program: Program, target: Target) -> list[Launch]:
     """Return the launches that run a program, in order."""
-    image, mean = program.image, np.tile(program.mean, target.lanes)
-    launches = [_select(step, image, target) for step in program.steps]
+    image, mean = program.image, aligned_copy(np.tile(program.mean, target.lanes))
+    launches = [_aligned(_select(step, image, target)) for step in program.steps]
     if stem := _fused_stem(launches, image, mean):
         return [stem, *launches[2:]]
     # Convs need a border around their input. `Memory` gives one to every buffer but the image.
@@ -69,6 +70,12 @@ def _select(step: Step, image: Buffer, target: Target) -> Launch:
     return Launch(
         kernel, step.with_operands({conv.weights_slot: kernel.pack(step.array(conv.weights_slot))})
     )
+
+
+def _aligned(launch: Launch) -> Launch:
+    operands = enumerate(launch.step.operands)
+    constants = {slot: aligned_copy(x) for slot, x in operands if not isinstance(x, View)}
+    return Launch(launch.kernel, launch.step.with_operands(constants))
 
 
 def _fused_stem(launches: list[Launch], image: Buffer, mean: NDArray[Any]) -> Launch | None:

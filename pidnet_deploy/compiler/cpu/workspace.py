@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.compiler.cpu.alignment import aligned
 from pidnet_deploy.compiler.cpu.kernel import MapArgument, TaskSplit, ceil_div
-from pidnet_deploy.compiler.cpu.model import CpuModel, CpuProgram, aligned
+from pidnet_deploy.compiler.cpu.model import CpuModel, CpuProgram
 from pidnet_deploy.compiler.cpu.scheduler import COUNTER_BYTES
 from pidnet_deploy.compiler.steps import Buffer, View
 from pidnet_deploy.core.workers import Workers

@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -75,6 +74,8 @@ class Library:
 
 
 def _has_wheel(name: str) -> bool:
+    from importlib import metadata  # which is slow to import
+
     return any(metadata.distributions(name=name))
 
 
