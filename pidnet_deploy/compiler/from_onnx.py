@@ -51,11 +51,10 @@ def _read_node(node: onnx.NodeProto, inputs: list[Any]) -> list[Node | Dims]:
     if read is None or node.domain:
         raise UnsupportedNodeError(reader.name, f"the operator {kind} is not supported")
     attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    try:
-        _signature(read).bind(reader, *inputs, **attributes)
-    except TypeError as error:
-        reason = f"this form of {kind} is not supported ({error})"
-        raise UnsupportedNodeError(reader.name, reason) from error
+    if mismatch := _signature_mismatch(read, len(inputs), tuple(attributes)):
+        raise UnsupportedNodeError(
+            reader.name, f"this form of {kind} is not supported ({mismatch})"
+        )
     computed = inputs[:1] if kind == "Resize" else [] if kind == "Concat" else inputs
     reader.require(not any(isinstance(x, tuple) for x in computed), "arithmetic on a shape")
     result = read(reader, *inputs, **attributes)
@@ -63,8 +62,12 @@ def _read_node(node: onnx.NodeProto, inputs: list[Any]) -> list[Node | Dims]:
 
 
 @cache
-def _signature(read: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(read)
+def _signature_mismatch(read: Callable[..., Any], inputs: int, keys: tuple[str, ...]) -> str | None:
+    try:
+        inspect.signature(read).bind("self", *range(inputs), **dict.fromkeys(keys))
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 class _NodeReader:

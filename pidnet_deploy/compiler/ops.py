@@ -36,7 +36,7 @@ class Constant(Op):
     values: NDArray[Any] = field(repr=False)
 
     def infer(self, *inputs: Type) -> Type:
-        return Type(self.values.shape, self.values.dtype.name)
+        return Type(self.values.shape, self.values.dtype.type.__name__)
 
 
 @dataclass(frozen=True)

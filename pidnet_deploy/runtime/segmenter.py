@@ -18,7 +18,6 @@ from pidnet_deploy.imaging.reference import NOT_FINITE, Logits
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.runtime.base import HostModel, PhaseTimer
 from pidnet_deploy.runtime.gpu.driver import FORKED, lost_in_fork
-from pidnet_deploy.runtime.gpu.pipeline import GpuPipeline
 from pidnet_deploy.runtime.model_file import ModelFile
 from pidnet_deploy.runtime.pipeline import CLOSED, Pending, Pipeline
 from pidnet_deploy.runtime.result import Result, sample_rows
@@ -143,6 +142,8 @@ class Segmenter:
 
             self._pipeline = HostPipeline(model)
         else:
+            from pidnet_deploy.runtime.gpu.pipeline import GpuPipeline
+
             self._pipeline = GpuPipeline(model)
 
     def _live_pipeline(self) -> Pipeline[Any]:

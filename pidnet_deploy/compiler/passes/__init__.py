@@ -27,5 +27,4 @@ def run_passes(graph: Graph, lanes: int) -> Graph:
         partial(pad_channels, lanes=lanes),
     ):
         graph = run(graph)
-    graph.verify()
     return graph

@@ -12,7 +12,7 @@ def sink_concats(graph: Graph) -> Graph:
 
 
 def _rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-    if node.op == ops.Concat():
+    if isinstance(node.op, ops.Concat):
         parts = [part for x in inputs for part in (x.inputs if x.op == node.op else [x])]
         return parts[0] if len(parts) == 1 else make_node(node.name, node.op, *parts)
     maps = [x for x in inputs if not isinstance(x.op, ops.Constant)]

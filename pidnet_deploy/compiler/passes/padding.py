@@ -48,7 +48,7 @@ def _slice_starts(graph: Graph) -> dict[Node, set[int]]:
             elif not isinstance(node.op, ops.Conv | ops.ChannelSum):
                 in_x = range(offset, offset + x.type.channels)
                 starts[x] |= {channel - offset for channel in starts[node] if channel in in_x}
-            if node.op == ops.Concat():
+            if isinstance(node.op, ops.Concat):
                 offset += x.type.channels
     return starts
 
