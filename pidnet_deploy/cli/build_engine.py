@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from pidnet_deploy.artifacts.card import Output
+from pidnet_deploy.artifacts.card import Output, file_stem
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.export.engines import build_cpu_engine, build_engine
+from pidnet_deploy.models.registry import ARCHITECTURES
 from pidnet_deploy.report.summaries import engine_summary
 
 
@@ -53,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _only_onnx_file() -> Path:
     files = sorted(Path().glob("[!.]*.[oO][nN][nN][xX]"))
-    files = [file for file in files if file.name.startswith("pidnet_")] or files
+    default_names = tuple(file_stem(f"{each.label}-") for each in ARCHITECTURES)
+    files = [file for file in files if file.name.startswith(default_names)] or files
     if not files:
         raise PidnetError("there is no ONNX file in this folder; name one, or run pidnet-export")
     if len(files) > 1:

@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--output", get_args(Output), "what the graph computes beside the logits (default: mask)"
     )
     place = parser.add_mutually_exclusive_group().add_argument
-    place("-o", dest="file", metavar="FILE", help="default: pidnet_<variant>.onnx")
+    place(
+        "-o", dest="file", metavar="FILE", help="default: the network's name, such as pidnet_s.onnx"
+    )
     place("--triton", metavar="DIR", help="write a Triton Inference Server model repository")
     place("--deepstream", metavar="DIR", help="write a model and a config for DeepStream's nvinfer")
     return shell.run(parser, _export, argv)

@@ -39,7 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--seed", type=int, metavar="N")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if torch has one)")
     add("--resume", action="store_true", help="continue the run in DIR")
-    add("-o", dest="folder", metavar="DIR", help="default: runs/pidnet_<variant>")
+    add(
+        "-o",
+        dest="folder",
+        metavar="DIR",
+        help="default: the network's name in runs/, such as runs/pidnet_s",
+    )
     return shell.run(parser, _train, argv)
 
 
