@@ -53,7 +53,9 @@ Card parse_card(std::string_view text, const std::string& source) {
   try {
     auto json = nlohmann::json::parse(text);
     const auto version = json.at("format_version").get<std::int64_t>();
-    if (version < 1 || version > format_version)
+    if (!json["format_version"].is_number_integer() || version < 1)
+      throw Error(subject + " is damaged (no such format version); export the model again");
+    if (version > format_version)
       throw Error(subject + " has format version " + std::to_string(version) +
                   ", and this release reads versions 1 to " + std::to_string(format_version) +
                   "; upgrade the library");
@@ -63,6 +65,8 @@ Card parse_card(std::string_view text, const std::string& source) {
       throw Error(subject + " must have an output stride from 1 to " +
                   std::to_string(max_output_stride) + "; export the model again");
     card = read(json);
+    if (json["palette"] != nlohmann::json(card.palette))
+      throw Error(subject + " must have colours from 0 to 255; export the model again");
   } catch (const nlohmann::json::exception& error) {
     throw Error(subject + " is damaged (" + error.what() + "); export the model again");
   }

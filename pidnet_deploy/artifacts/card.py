@@ -111,6 +111,7 @@ class Card(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     output: Output = "logits"  # what the graph computes beside the logits
     weights: Weights
+    network: dict[str, Any] = {}  # the ablation in its recipe, which `config` already reflects
     recipe: dict[str, Any] | None = None  # of the run that trained it
     calibration: Calibration | None = None
     plan: Plan | None = None
@@ -171,6 +172,8 @@ def parse_card(text: str, source: object) -> Card:
     """Read a stored card. `source` names its file in errors."""
     try:
         version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version < 1:
+            raise PidnetError(f"there is no format version {version}")
         if version == 1:
             return msgspec.convert(migrate(msgspec.json.decode(text)), Card)
         if version == FORMAT_VERSION:

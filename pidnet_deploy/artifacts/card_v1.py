@@ -25,7 +25,7 @@ class _Network(msgspec.Struct):
 
 
 def migrate(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return a version 1 card's fields as version 2's. `network` becomes part of `config`."""
+    """Return a version 1 card's fields as version 2's."""
     old = msgspec.convert(fields, _Network)
     return fields | {
         "format_version": 2,

@@ -44,6 +44,8 @@ def from_onnx(graph: onnx.GraphProto) -> Graph:
 
 
 def _read_node(node: onnx.NodeProto, inputs: list[Any]) -> list[Node | Dims]:
+    while inputs and inputs[-1] is None:  # optional ones that are left out
+        inputs.pop()
     kind = node.op_type
     reader = _NodeReader(node.name or node.output[0], kind, len(node.output))
     method = "read_elementwise" if kind in _ELEMENTWISE else f"read_{kind.lower()}"
@@ -89,7 +91,10 @@ class _NodeReader:
 
     def read_cast(self, x: Node, *, to: int, saturate: int = 1) -> Node:
         self.require(to in (TensorProto.FLOAT, TensorProto.FLOAT16), "a cast to this type")
-        return x if x.type.dtype == "float32" else self._node(ops.ToFloat(), x)
+        if x.type.dtype != "float32":
+            return self._node(ops.ToFloat(), x)
+        self.require(to == TensorProto.FLOAT, "rounding to FP16 inside the network")
+        return x
 
     def read_transpose(self, x: Node, *, perm: list[int]) -> Node:
         return self._node(ops.Transpose(tuple(perm)), x)

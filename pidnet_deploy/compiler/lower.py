@@ -15,7 +15,7 @@ from pidnet_deploy.compiler.passes import run_passes
 from pidnet_deploy.compiler.passes.constants import evaluate
 from pidnet_deploy.compiler.passes.fusion import choose_stored
 from pidnet_deploy.compiler.steps import Buffer, ConvSpec, Program, Step, View
-from pidnet_deploy.compiler.terms import Access, Output, Term
+from pidnet_deploy.compiler.terms import ROUNDER, Access, Output, Term
 
 _PROBE_SIZE = (10_007, 10_009)  # for dynamic graphs: different strides give it different sizes
 
@@ -75,6 +75,7 @@ class StepBuilder:
         self._operands: list[View | NDArray[Any]] = []
         self._terms: dict[Node, Term] = {}
         self._conv: ConvSpec | None = None
+        self._unrounded: set[Node] = set()
 
     def build(self, parts: dict[View, Node]) -> Step:
         """Return the step that stores each node in its view."""
@@ -105,12 +106,22 @@ class StepBuilder:
                 return Term(kind, args)
             case ops.ChannelSum():
                 return Term("channel_sum", args, size=node.inputs[0].type.channels)
-            case ops.Quantize(QuantParams(scale, zero_point)):  # not stored, and so not rounded
-                bounds = (self._constant(scale * (byte - zero_point)) for byte in (0, 255))
-                return Term("clamp", (*args, *bounds))
+            case ops.Quantize(params):
+                return self._quantised(args[0], params, rounded=node not in self._unrounded)
             case ops.ToFloat():
                 return args[0]
         raise AssertionError(f"the passes left {node}")
+
+    def _quantised(self, term: Term, params: QuantParams, *, rounded: bool) -> Term:
+        """Return the value that a byte would hold, for one that is never stored."""
+        bounds = (self._constant(params.scale * (byte - params.zero_point)) for byte in (0, 255))
+        term = Term("clamp", (term, *bounds))
+        if rounded:
+            rounder = self._constant(ROUNDER)
+            term = Term("mul", (term, self._constant(1 / params.scale)))
+            term = Term("sub", (Term("add", (term, rounder)), rounder))
+            term = Term("mul", (term, self._constant(params.scale)))
+        return term
 
     def _conv_sums(self, node: Node, stride: int) -> Term:
         x, *parameters = node.inputs
@@ -145,6 +156,11 @@ class StepBuilder:
             redundant.append(ops.Elementwise("relu"))
         while node not in self._views and node.op in redundant:
             node = node.inputs[0]
+        if node.op == ops.Elementwise("add"):
+            # The sum is rounded at once, so rounding an addend as finely would move it by one step
+            # at most. Like TensorRT, a residual block's kernel leaves that out.
+            addends = [(x, x.type.quant) for x in node.inputs]
+            self._unrounded = {x for x, own in addends if own and own.scale <= 2 * quant.scale}
         term = Term("mul", (self._term(node), self._constant(1 / quant.scale)))
         return Term("add", (term, self._constant(quant.zero_point))) if quant.zero_point else term
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, left in its low bits
 Leaf = Literal["conv", "scalar", "per_channel", "load", "resize", "pool"]
 Operator = Literal["add", "sub", "mul", "relu", "sigmoid", "clamp", "channel_sum"]
 

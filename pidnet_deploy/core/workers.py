@@ -74,20 +74,20 @@ class ThreadPool:
 
     def __init__(self, count: int) -> None:
         self._count, self._pid = count, 0  # of the process that has started the threads
-        # This does nothing until they start. It is `alive` until `close`, or the program's exit.
-        self._stop: Any = weakref.finalize(self, lambda: None)
+        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._open = weakref.finalize(self, lambda: None)  # `alive` until `close`, or until exit
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         """Queue a call. A pool that is closed, or has no threads, makes it at once."""
         task = Task(partial(function, *arguments))
-        if not (self._count and self._stop.alive):
+        if not (self._count and self._open.alive):
             task.run()
             return task
         if self._pid != os.getpid():
             queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
-            # Each thread holds its lock until it ends. One may itself close the pool, hence RLock.
+            # Each thread holds its lock until it ends. One may itself free the pool, hence RLock.
             running = [_thread.RLock() for _ in range(self._count)]
-            self._stop = weakref.finalize(self, _stop_threads, queue, running, os.getpid())
+            weakref.finalize(self, _stop_threads, queue, running, os.getpid())
             for lock in running:
                 _thread.start_new_thread(_serve, (queue, lock))
             self._queue, self._pid = queue, os.getpid()
@@ -95,8 +95,13 @@ class ThreadPool:
         return task
 
     def close(self) -> None:
-        """End the threads after the queued calls, and wait for those that have started."""
-        self._stop()
+        """Let the threads end after the queued calls.
+
+        This does not wait: in a signal handler, they may need a lock that the caller holds.
+        """
+        self._open()
+        if self._pid == os.getpid():
+            self._queue.put(None)
 
 
 def _serve(queue: SimpleQueue[Task[Any] | None], running: _thread.RLock) -> None:

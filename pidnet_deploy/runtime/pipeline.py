@@ -56,7 +56,7 @@ class SessionPool(Generic[Key, Session]):
         """Drop the idle sessions. With `close`, refuse every later call."""
         with self.lock:
             self._closed |= close
-            self.idle.clear()
+            self.idle = []  # a new list, as this may be a signal handler that interrupts `take`
 
 
 class Pending(NamedTuple):

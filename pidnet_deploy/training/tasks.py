@@ -115,6 +115,7 @@ class Segmentation(Task):
             Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
             classes_assumed=False,
             size=seen.usual_size,
+            network=recipe.network,
             recipe=msgspec.to_builtins(recipe.public()),
         )
         self.metadata = {METADATA_KEY: self.card.to_json()}

@@ -23,6 +23,7 @@ def test_version_1_becomes_the_card_that_is_written_today(name, network):
     today = expected.card(dict(zip(card.classes, card.palette, strict=True)), card.weights)
     for field in "format_version architecture title config output_stride align_corners".split():
         assert getattr(card, field) == getattr(today, field)
+    assert card.network == network
     assert (variant_of(card, "a file"), card.file_stem) == (expected, f"pidnet_{name}")
     assert parse_card(card.to_json(), "a file") == card.without_folders()
 

@@ -207,7 +207,7 @@ def assert_close(found, expected, tolerance=1e-4):
 
 
 def assert_close_but_for_rounding(found, expected):
-    """A value next to a boundary may round to the other byte, and unstored ones are not rounded."""
+    """A value next to a boundary may round to the other byte, and an addend may not be rounded."""
     assert found.shape == expected.shape
     assert np.abs(found - expected).mean() <= 0.02 * max(np.abs(expected).mean(), 1)
     assert_close(found, expected, 0.1)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from onnx import TensorProto
 
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.compiler.lower import compile_program
@@ -36,6 +37,8 @@ CASES = {
         "Resize", x, "", "", np.int64([1, 4, 12, 16]), mode="linear"
     ),
     "anything but the channels": lambda w, x: w.map("ReduceSum", x, np.int64([2])),
+    "missing a required argument": lambda w, x: w.map("ReduceSum", x, ""),
+    "rounding to FP16": lambda w, x: w.map("Cast", x, to=TensorProto.FLOAT16),
     "drops its axis": lambda w, x: w.map("ReduceSum", x, np.int64([1]), keepdims=0),
     "joining along": lambda w, x: w.map("Concat", x, x, axis=2),
     "different shapes": lambda w, x: w.map("Add", x, w.pool(x, 3, 2)),

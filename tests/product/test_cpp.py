@@ -215,6 +215,8 @@ def test_bad_files_are_errors(programs, cpu_engine, packaged_onnx, small_plan):
     model = onnx.load(packaged_onnx)
     [card] = model.metadata_props
     for old, new, words in (
+        ('"format_version":2', '"format_version":2.5', "no such format version"),
+        ('"palette":[[128', '"palette":[[300', "colours from 0 to 255"),
         ('"format_version":2', '"format_version":3', "reads versions 1 to 2; upgrade"),
         ('"size":[360', '"size":[352', "does not describe"),
         ('"classes":[', '"classes":[1,', "damaged"),

@@ -213,6 +213,24 @@ def test_close_ends_the_calls_of_other_threads(segmenter, masks):
             call()
 
 
+def test_close_in_a_signal_handler_ends_a_stream():
+    code = """
+import signal, numpy, pidnet_deploy
+frames = [numpy.zeros((120, 160, 3), numpy.uint8)] * 4
+for attempt in range(12):
+    segmenter = pidnet_deploy.Segmenter("camvid", device="cpu", threads=2)
+    segmenter.predict(frames[0])
+    signal.signal(signal.SIGALRM, lambda *_: segmenter.close())
+    signal.setitimer(signal.ITIMER_REAL, 0.02 + attempt / 1000)
+    try:
+        while True:
+            list(segmenter.stream(frames))
+    except pidnet_deploy.PidnetError as error:
+        print(error)
+"""
+    assert python(code, timeout=120).stdout == "this Segmenter is closed\n" * 12
+
+
 def test_a_copy_has_the_same_options_in_another_folder():
     shutil.copy(PACKAGED_FILE, "w.safetensors")
     Path("names.txt").write_text("\n".join("abcdefghijk"))

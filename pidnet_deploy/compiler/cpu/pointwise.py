@@ -7,9 +7,8 @@ from functools import reduce
 
 from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs
 from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT, INT32, Value, Variable
-from pidnet_deploy.compiler.terms import Access, Emitter, Output, Term
+from pidnet_deploy.compiler.terms import ROUNDER, Access, Emitter, Output, Term
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
 _UNROLLED = 8
 
 
@@ -104,8 +103,8 @@ def _taps(position: Value, source: Value, target: Value) -> tuple[Value, Value, 
 def _exp(x: Value) -> Value:
     """Return 2^n e^r, where r is small enough for seven terms to reach FP32's precision."""
     x = x.at_least(-80).at_most(80)
-    rounded = x * math.log2(math.e) + _ROUNDER
-    rest = x - (rounded - _ROUNDER) * math.log(2)
+    rounded = x * math.log2(math.e) + ROUNDER
+    rest = x - (rounded - ROUNDER) * math.log(2)
     series = rest * (1 / 720) + 1 / 120
     for power in range(4, -1, -1):
         series = series * rest + 1 / math.factorial(power)
@@ -115,7 +114,7 @@ def _exp(x: Value) -> Value:
 def store(address: Value, itemsize: int, value: Value) -> None:
     """Write lanes as FP32, or as bytes that are rounded to even and clamped."""
     if itemsize == 1:
-        rounded = (value + _ROUNDER).at_least(_ROUNDER).at_most(_ROUNDER + 255)
+        rounded = (value + ROUNDER).at_least(ROUNDER).at_most(ROUNDER + 255)
         value = rounded.cast("bitcast", INT32).cast("trunc", BYTE)
     address.store(value)
 

@@ -49,9 +49,9 @@ def quantize(name: str, x: Node, params: QuantParams | None) -> Node:
     if params is None or x.type.quant == params:
         return x
     if isinstance(x.op, ops.Image) and not x.type.quant:
-        # Where no pixel would be clamped, rounding them again would only lose accuracy and time.
+        # TensorRT's form rounds the pixels again, to steps of 128/127. That is left out.
         low, high = (params.scale * (byte - params.zero_point) for byte in (0, 255))
-        if low <= -max(x.op.mean) and high >= 255 - min(x.op.mean):
+        if params.scale < 1.01 and low <= -max(x.op.mean) and high >= 255 - min(x.op.mean):
             return x
     return make_node(name, ops.Quantize(params), x)
 

@@ -69,11 +69,12 @@ def test_int8_is_refused_without_vnni():
         CpuModel(*int8_graph(2), AVX2)
 
 
-def test_a_range_that_is_not_stored_still_clamps():
+@pytest.mark.parametrize("scale", [1e-4, 0.7])
+def test_a_quantised_value_that_is_not_stored_is_still_clamped_and_rounded(scale):
     writer = GraphWriter()
-    narrow = writer.quantize(writer.conv(writer.image, 5), 1e-4, np.uint8(55))
-    writer.map("Add", narrow, np.float32(1))
-    compare(*writer.finish())
+    quantised = writer.quantize(writer.conv(writer.image, 5), scale, np.uint8(55))
+    writer.map("Add", quantised, np.float32(1))
+    compare(*writer.finish(), sizes=[(9, 11)])
 
 
 @pytest.mark.parametrize("seed", range(6))
