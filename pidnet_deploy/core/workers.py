@@ -5,6 +5,7 @@ KeyboardInterrupt can leave one held. The locks and queues here are implemented 
 """
 
 import _thread
+import atexit
 import math
 import os
 import weakref
@@ -69,27 +70,29 @@ class Task(Generic[T]):
         return self.wait()
 
 
+_Queue = SimpleQueue[Task[Any] | None]  # None tells the threads to end
+_serving: dict[Any, _Queue] = {}  # each running thread's queue, by the lock that it holds
+_exiting = False
+
+
 class ThreadPool:
     """Threads that start on first use in each process, and end with the pool or the program."""
 
     def __init__(self, count: int) -> None:
         self._count, self._pid = count, 0  # of the process that has started the threads
-        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
-        self._open = weakref.finalize(self, lambda: None)  # `alive` until `close`, or until exit
+        self._queue: _Queue = SimpleQueue()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         """Queue a call. A pool that is closed, or has no threads, makes it at once."""
         task = Task(partial(function, *arguments))
-        if not (self._count and self._open.alive):
+        if not self._count or _exiting:
             task.run()
             return task
         if self._pid != os.getpid():
-            queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
-            # Each thread holds its lock until it ends. One may itself free the pool, hence RLock.
-            running = [_thread.RLock() for _ in range(self._count)]
-            weakref.finalize(self, _stop_threads, queue, running, os.getpid())
-            for lock in running:
-                _thread.start_new_thread(_serve, (queue, lock))
+            queue: _Queue = SimpleQueue()
+            weakref.finalize(self, queue.put, None)
+            for _ in range(self._count):
+                _thread.start_new_thread(_serve, (queue,))
             self._queue, self._pid = queue, os.getpid()
         self._queue.put(task)
         return task
@@ -99,27 +102,33 @@ class ThreadPool:
 
         This does not wait: in a signal handler, they may need a lock that the caller holds.
         """
-        self._open()
-        if self._pid == os.getpid():
-            self._queue.put(None)
+        self._count = 0
+        self._queue.put(None)
 
 
-def _serve(queue: SimpleQueue[Task[Any] | None], running: _thread.RLock) -> None:
+def _serve(queue: _Queue) -> None:
+    running = _thread.allocate_lock()
     with running:
-        while task := queue.get():
+        _serving[running] = queue
+        while not _exiting and (task := queue.get()):
             task.run()
             del task  # an idle thread must not keep the pool's owner alive
+        _serving.pop(running, None)
     queue.put(None)  # for the next thread
 
 
-def _stop_threads(
-    queue: SimpleQueue[Task[Any] | None], running: list[_thread.RLock], pid: int
-) -> None:
-    if pid == os.getpid():
+def _join_threads() -> None:
+    """Wait at exit, as a thread that is inside a library when Python ends can abort the process."""
+    global _exiting
+    _exiting = True
+    for running, queue in _serving.copy().items():
         queue.put(None)
-        for lock in running:
-            with lock:  # joins the thread
-                pass
+        with running:
+            pass
+
+
+atexit.register(_join_threads)
+at_fork(after_in_child=_serving.clear)
 
 
 class Workers:

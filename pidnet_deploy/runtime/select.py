@@ -95,7 +95,7 @@ def compile_model(
                 advice = "choose another backend" if backend else install_hint("cpu")
                 raise PidnetError(f"{candidate.name}: {error}; {advice}") from error
             if isinstance(error, UnsupportedNodeError):  # unlike old hardware, this is a surprise
-                _log.warning("%s: %s. A slower backend runs %s", candidate.name, error, file.path)
+                _log.warning("%s: %s. Trying a slower backend", candidate.name, error)
     problem = None
     if precision not in (None, model.precision):
         problem = (

@@ -4,6 +4,7 @@ import weakref
 import pytest
 
 from pidnet_deploy.core.workers import ThreadPool, Workers
+from tests.support import python
 
 
 def test_every_part_runs_once_when_the_pool_is_busy():
@@ -45,3 +46,16 @@ def test_a_pool_that_is_dropped_ends_its_threads():
     pool.submit(watch_this_thread).wait()
     del pool
     assert ended.wait(30)
+
+
+def test_exit_waits_for_a_call_whose_pool_was_closed_and_dropped():
+    code = """
+import threading, time
+from pidnet_deploy.core.workers import ThreadPool
+pool, started = ThreadPool(1), threading.Event()
+pool.submit(lambda: (started.set(), time.sleep(0.3), print("finished")))
+started.wait()
+pool.close()
+del pool
+"""
+    assert python(code).stdout == "finished\n"
