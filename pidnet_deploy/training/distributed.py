@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +72,9 @@ def init_distributed(device: str | int | None) -> Iterator[Distributed]:
     if size == 1:
         yield Distributed(name)
         return
+    # Imported later, its default arguments would keep the group's threads alive until Python ends,
+    # when they can abort the process.
+    import_module("torch.distributed.nn")
     distributed.init_process_group("gloo" if gpu is None else "nccl")
     try:
         yield Distributed(name, distributed.get_rank(), size, int(os.environ["LOCAL_WORLD_SIZE"]))

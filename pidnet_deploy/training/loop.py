@@ -42,7 +42,19 @@ def run(
     progress: bool,
 ) -> tuple[Path, Path, float | None]:
     """Train, and return the folder, the best checkpoint and its score."""
-    with init_distributed(device) as dist, ExitStack() as stack:
+    with init_distributed(device) as dist:  # DDP is freed first, so that the group really ends
+        return _train(recipe, data, path, resume, dist, progress)
+
+
+def _train(
+    recipe: Recipe,
+    data: Path,
+    path: PathLike | None,
+    resume: bool,
+    dist: Distributed,
+    progress: bool,
+) -> tuple[Path, Path, float | None]:
+    with ExitStack() as stack:
         show = progress and dist.rank == 0
         if dist.rank:
             logging.getLogger(__package__).setLevel(logging.ERROR)

@@ -2,9 +2,11 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +31,7 @@ from pidnet_deploy.imaging import reference
 from pidnet_deploy.training.recipe import NAMES, PACKAGED, LossSettings, Recipe, resolve_recipe
 from pidnet_deploy.training.trainer import Trainer
 from tests.networks import random_model
-from tests.support import CPU_BACKENDS, command, refused, save, torch_logits
+from tests.support import CPU_BACKENDS, command, python, refused, save, torch_logits
 
 COLOURS = np.array([[200, 40, 40], [40, 200, 40], [40, 40, 200]])
 TRAIN = [sys.executable, "-m", "pidnet_deploy.cli.train"]
@@ -178,6 +180,26 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(monkeypatch):
     with pytest.raises(CheckError, match="loss is nan at step 4"):
         train(data_set(), "run", epochs=5, batch_size=2)
     assert load_model("run/last.safetensors").card.recipe["epochs"] == 5
+
+
+def test_a_run_leaves_no_thread_of_its_process_group():
+    """One that is left can abort the process as Python ends."""
+    code = """
+import pathlib, torch
+from pidnet_deploy.training.distributed import init_distributed
+with init_distributed("cpu") as dist:
+    torch.optim.SGD(dist.wrap_ddp(torch.nn.Linear(1, 1)).parameters())
+names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+print([name for name in names if "gloo" in name])
+"""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    group = place | {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    with ThreadPoolExecutor(2) as pool:
+        ranks = [os.environ | group | {"RANK": rank} for rank in "01"]
+        done = [pool.submit(python, code, env=rank, timeout=120) for rank in ranks]
+    assert [each.result().stdout for each in done] == ["[]\n"] * 2
 
 
 def test_two_processes_share_a_run():
