@@ -133,6 +133,14 @@ def test_fusion_stores_conv_inputs_shared_convs_and_the_second_of_two():
     assert stored == {each.name for each in (writer.image, x, shortcut, shared, last)}
 
 
+def test_fusion_stores_a_convs_bytes_and_not_their_sigmoid():
+    writer = GraphWriter()
+    gate = writer.map("Sigmoid", writer.quantize(writer.conv(writer.image, 16)))
+    writer.map("Mul", gate, gate)
+    stored = choose_stored(fold_qdq(fold_image(writer.read())))
+    assert sorted(type(node.op).__name__ for node in stored) == ["Elementwise", "Image", "Quantize"]
+
+
 def test_fusion_bounds_an_expression_that_doubles_at_each_step():
     writer = GraphWriter()
     x = writer.conv(writer.image, 16)

@@ -30,6 +30,9 @@ def choose_stored(graph: Graph) -> set[Node]:
         # and a channel sum needs all of a pixel's channels, which a conv's kernel does not hold.
         if node.op != ops.Concat():
             stored.update(inlined_costly[0 if node.op == ops.ChannelSum() else 1 :])
+        if node.op in (ops.Elementwise("mul"), ops.Elementwise("sigmoid")):
+            # Its result would be stored as floats, which take four times as much as these bytes.
+            stored.update(x for x in inlined_costly if x.type.quant)
         still_inlined = any(x not in stored for x in inlined_costly)
         if still_inlined or isinstance(node.op, ops.Conv | ops.AveragePool):
             costly.add(node)
