@@ -1,5 +1,6 @@
 """PIDNet from a checkpoint to a fast, proven engine."""
 
+from pidnet_deploy.compression import compress
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.export import export_onnx
 from pidnet_deploy.export.engines import build_cpu_engine, build_engine
@@ -15,6 +16,7 @@ __all__ = [
     "Segmenter",
     "build_cpu_engine",
     "build_engine",
+    "compress",
     "export_onnx",
     "load_model",
     "save_model",

@@ -14,7 +14,8 @@ from pidnet_deploy.core.limits import check_class_count, check_size
 
 FORMAT_VERSION = 2
 METADATA_KEY = "pidnet_card"
-RANDOM, PACKAGED = "random", "camvid"
+RANDOM, PACKAGED, PACKAGED_FAST = "random", "camvid", "camvid-fast"
+PACKAGED_NAMES = PACKAGED, PACKAGED_FAST
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
 
@@ -50,12 +51,12 @@ class Weights(Struct, frozen=True):
     @property
     def packaged(self) -> bool:
         """Say whether these are the demonstration weights that come with the package."""
-        return self.name == PACKAGED and self.path is None
+        return self.name in PACKAGED_NAMES and self.path is None
 
     def describe(self) -> str:
         """Name the weights, with a warning on those that are not fit for use."""
         if self.packaged:
-            return f"demonstration weights ({PACKAGED})"
+            return f"demonstration weights ({self.name})"
         return "RANDOM weights (for timing only)" if self.random else self.name
 
 
@@ -150,7 +151,7 @@ class Card(Struct, frozen=True, kw_only=True):
                 " (CC BY-NC 4.0).\nPass --weights cityscapes to download the authors' Cityscapes"
                 " weights, or train your own with pidnet-train."
             )
-        if self.recipe and str(self.recipe.get("weights")).lower() == PACKAGED:
+        if self.recipe and str(self.recipe.get("weights")).lower() in PACKAGED_NAMES:
             return "These weights started from the packaged ones, whose data is non-commercial."
         return None
 

@@ -156,10 +156,14 @@ def add_data_options(parser: Parser) -> None:
     parser.add_argument("--split", help="default: val, or the only one")
 
 
-def add_gate_options(parser: Parser, drop: str, agreement: str) -> None:
+def add_gate_options(parser: Parser, drop: str, agreement: str, *, logits: bool = True) -> None:
     """Add the options that set the baseline and the limits. The arguments describe defaults."""
     add = parser.add_argument
-    add("--against", metavar="OLD", help="a model file to compare with, in place of PyTorch")
+    add(
+        "--against",
+        metavar="OLD",
+        help="a model file to compare with, as the baseline for accuracy",
+    )
     add("--max-miou-drop", type=float, metavar="X", help=f"in points (default: {drop})")
     add(
         "--max-class-drop",
@@ -171,12 +175,13 @@ def add_gate_options(parser: Parser, drop: str, agreement: str) -> None:
     )
     add("--min-miou", type=float, metavar="X", help="in percent (default: none)")
     add("--min-agreement", type=float, metavar="X", help=f"from 0 to 1 (default: {agreement})")
-    add(
-        "--max-logit-error",
-        type=float,
-        metavar="X",
-        help="for each class, as a share of the logits' size (default: follows --min-agreement)",
-    )
+    if logits:
+        add(
+            "--max-logit-error",
+            type=float,
+            metavar="X",
+            help="for each class, a share of the logits' size (default: follows --min-agreement)",
+        )
 
 
 def _class_drop(text: str) -> tuple[str | None, float]:

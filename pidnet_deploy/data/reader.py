@@ -55,21 +55,25 @@ def open_calibration(calib: PathLike | Dataset | None, precision: str | None) ->
             "--int8 and --calib FOLDER go together: INT8 is calibrated on your images"
         )
     dataset = None if calib is None else open_dataset(calib, usual="train")
-    if dataset and all(looks_like_a_mask(sample.image) for sample in dataset.samples[:8]):
-        raise PidnetError(
-            f"{dataset.root} holds masks of class ids; calibrate on the images themselves"
-        )
+    if dataset:
+        refuse_masks(dataset, "calibrate on the images themselves")
     return dataset
 
 
-def training_splits(root: Path) -> tuple[Dataset, Dataset]:
+def refuse_masks(dataset: Dataset, advice: str) -> None:
+    """Refuse a folder of masks that was given in place of the photos."""
+    if all(looks_like_a_mask(sample.image) for sample in dataset.samples[:8]):
+        raise PidnetError(f"{dataset.root} holds masks of class ids; {advice}")
+
+
+def training_splits(root: Path, *, need_labels: bool = True) -> tuple[Dataset, Dataset]:
     """Return the training and validation sets. With only one split, its last tenth is held out."""
     train = open_dataset(root, usual="train")
-    if not train.labelled:
+    if need_labels and not train.labelled:
         raise PidnetError(f"{root} has images but no masks; docs/train.md lists the layouts")
     if any(name and name.startswith("val") and name != train.split for name in find_splits(root)):
         validation = open_dataset(root, usual="val")
-        if not validation.labelled:
+        if need_labels and not validation.labelled:
             raise PidnetError(f"the split {validation.split} of {root} has no masks")
         return train, validation
     if len(train.samples) < 2:

@@ -17,6 +17,7 @@ from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.labels import LabelReader, read_sample
 
 _CHUNK = 64  # images that are queued at a time
+_RARE = 0.25  # of a class's even share of the pixels
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class SplitStats:
     def usual_size(self) -> Size:
         """Return the most common image size."""
         return self.sizes.most_common(1)[0][0]
+
+    @property
+    def rare_classes(self) -> list[int]:
+        """Return the ids of the classes that have few pixels."""
+        return np.flatnonzero(self.pixels * len(self.pixels) < _RARE * self.pixels.sum()).tolist()
 
 
 def scan_split(

@@ -27,11 +27,14 @@ class Gate(Struct, frozen=True, kw_only=True):
     max_class_drops: dict[str, float] = {}  # by class name
     min_miou: float | None = None
 
-    def failures(self, result: Comparison) -> list[str]:
-        """Describe each limit that is broken. The engine passes if there is none."""
+    def failures(self, result: Comparison, *, needs_proof: bool = True) -> list[str]:
+        """Describe each limit that is broken. The engine passes if there is none.
+
+        Without `needs_proof`, the mIoU drop's confidence interval may reach past its limit.
+        """
         failures = [*self._mask_failures(result), *self._logit_failures(result)]
         failures += self._label_failures(result)
-        if failures or not self._is_inconclusive(result):
+        if failures or not (needs_proof and self._is_inconclusive(result)):
             return failures
         # The images are too few to bound the mIoU drop, so require masks as close as INT8's.
         return [
@@ -40,12 +43,14 @@ class Gate(Struct, frozen=True, kw_only=True):
             for reason in islice(GATES["int8"]._mask_failures(result), 1)
         ]
 
-    def notes(self, result: Comparison) -> list[str]:
+    def notes(self, result: Comparison, *, needs_proof: bool = True) -> list[str]:
         """Describe what these images could not check, for an engine that passes."""
-        if result.distinct_images is None or self.failures(result):
+        if result.distinct_images is None or self.failures(result, needs_proof=needs_proof):
             return []
         notes = []
-        if self._is_inconclusive(result):
+        if self._is_inconclusive(result) and not needs_proof:
+            notes.append(f"{self._too_few(result)}; set --max-miou-drop to require that proof")
+        elif self._is_inconclusive(result):
             notes.append(
                 f"{self._too_few(result)}; the engine passes as its masks match the baseline's"
             )

@@ -117,6 +117,11 @@ class Variant(NamedTuple):
         presets = self.architecture.presets.items()
         return next((name for name, other in presets if self.config.is_ablation_of(other)), CUSTOM)
 
+    @property
+    def stored_config(self) -> dict[str, Any]:
+        """Return the config as a card holds it."""
+        return msgspec.json.decode(msgspec.json.encode(self.config))
+
     def build(self, classes: int, *, auxiliary: bool = True) -> Network:
         """Return an untrained network, which has no card yet."""
         return self.architecture.build(self.config, classes, auxiliary)
@@ -127,7 +132,7 @@ class Variant(NamedTuple):
             architecture=self.architecture.name,
             variant=self.name,
             title=self.title,
-            config=msgspec.json.decode(msgspec.json.encode(self.config)),  # as it is stored
+            config=self.stored_config,
             output_stride=self.architecture.output_stride,
             align_corners=self.architecture.align_corners,
             mean=self.architecture.mean,

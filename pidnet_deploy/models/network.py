@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pidnet_deploy.artifacts.card import MEAN, STD, Card
+from pidnet_deploy.models.layers import ResidualBlock
 
 
 def normalise(pixels: Tensor, card: Card | None = None, *, channels_last: bool = False) -> Tensor:
@@ -33,3 +34,12 @@ class Network(nn.Module):
     def forward_training(self, x: Tensor) -> Outputs:
         """Run every head."""
         raise NotImplementedError
+
+    def stages(self) -> list[list[str]]:
+        """List the paths of each stage's residual blocks. A config may give a stage fewer."""
+        return [
+            [f"{path}.{index}" for index in range(len(module))]
+            for path, module in self.named_modules()
+            if isinstance(module, nn.Sequential)
+            and all(isinstance(block, ResidualBlock) for block in module)
+        ]

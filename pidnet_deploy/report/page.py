@@ -1,10 +1,11 @@
-"""The bench's self-contained HTML page, and the sections that the deploy page shares with it."""
+"""The bench's self-contained HTML page, and the sections that the other pages share with it."""
 
 import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, format_size
+from pidnet_deploy.evaluation.comparison import Comparison
 from pidnet_deploy.evaluation.gate import Gate, format_interval
 from pidnet_deploy.evaluation.results import Report
 from pidnet_deploy.report import wording
@@ -84,7 +85,12 @@ def tiles(report: Report) -> Markup:
         f"mIoU drop; {format_interval(report.comparison)}": drop,
         f"of pixels agree with {other}": f"{report.agreement:.3%}",
     }
-    shown = (tag("div", tag("b", value), label) for label, value in figures.items() if value)
+    return figure_tiles(figures)
+
+
+def figure_tiles(figures: Mapping[str, object]) -> Markup:
+    """Show each figure over its label. Those that are missing are left out."""
+    shown = (tag("div", tag("b", str(value)), label) for label, value in figures.items() if value)
     return tag("div", shown, class_="tiles")
 
 
@@ -112,7 +118,7 @@ def details(report: Report, worst: Sequence[Difference], *method: Child) -> list
     }
     closing = section("Machine, versions and method", method, facts(setting))
     pictures = _differences(worst, wording.baseline_name(report))
-    return [_phases(report), _classes(report), pictures, closing]
+    return [_phases(report), classes(report.comparison, report.card, "Engine"), pictures, closing]
 
 
 def _phases(report: Report) -> Markup:
@@ -129,13 +135,13 @@ def _phases(report: Report) -> Markup:
     return section("Where the time goes", bars, table(["ms", *models], rows, "narrow"))
 
 
-def _classes(report: Report) -> Markup:
+def classes(comparison: Comparison, card: Card, model: str) -> Markup:
     """Show each class's IoU, or with no labels how closely it follows the baseline."""
     rows: list[list[Child]] = []
-    pairs = zip(report.comparison.classes.items(), report.card.palette, strict=True)
+    pairs = zip(comparison.classes.items(), card.palette, strict=True)
     for (name, stats), colour in pairs:
         label = tag("i", style=f"background:rgb{colour}"), name
-        if report.iou:
+        if comparison.miou is not None:
             ours, theirs = stats.iou, stats.baseline_iou
             change = "-"
             if ours is not None and theirs is not None:
@@ -146,11 +152,15 @@ def _classes(report: Report) -> Markup:
             total = stats.baseline_pixels
             kept = 100 - 100 * stats.lost_pixels / total if total else None
             shares = {"chosen": kept}
-            cells = [number(kept), number(stats.logit_error and 100 * stats.logit_error)]
+            cells = [number(kept)]
+            if stats.logit_error is not None:
+                cells.append(number(100 * stats.logit_error))
         rows.append([label, (stacked_bar({k: v or 0}, 100) for k, v in shares.items()), *cells])
-    title, head = "IoU of each class", ["Engine", "Baseline", "Change"]
-    if not report.iou:
-        title, head = "Each class against the baseline", ["Pixels kept, %", "Logit error, %"]
+    title, head = "IoU of each class", [model, "Baseline", "Change"]
+    if comparison.miou is None:
+        title, head = "Each class against the baseline", ["Pixels kept, %"]
+        if comparison.logit_error is not None:
+            head.append("Logit error, %")
     return section(title, table(["Class", "", *head], rows, "classes"))
 
 

@@ -16,10 +16,11 @@ from pidnet_deploy.core.files import read_bytes
 from pidnet_deploy.core.limits import MAX_TEXT_BYTES
 from pidnet_deploy.evaluation.results import DeployResult
 
-Command = Literal["pidnet-bench", "pidnet-deploy"]
+Command = Literal["pidnet-bench", "pidnet-deploy", "pidnet-compress"]
 
-# The pages of every release have the first, and pidnet-deploy's also have the second.
+# The pages of every release have the first, and the other commands' also have their own.
 _IN_EVERY_PAGE, _IN_DEPLOY_PAGE = b"<h2>Machine, versions and method</h2>", b"<dt>Choosing</dt>"
+_IN_COMPRESS_PAGE = b"<dt>Pruning</dt>"
 
 
 def to_json(results: object) -> bytes:
@@ -55,9 +56,13 @@ def written_by(path: Path) -> Command | None:
         return None
     with suppress(PidnetError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         data = read_bytes(path, MAX_TEXT_BYTES)
+        if _IN_EVERY_PAGE in data and _IN_COMPRESS_PAGE in data:
+            return "pidnet-compress"
         if _IN_EVERY_PAGE in data:
             return "pidnet-deploy" if _IN_DEPLOY_PAGE in data else "pidnet-bench"
         keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).keys()
+        if keys >= {"passed", "trials"}:
+            return "pidnet-compress"
         if keys >= {"passed", "gate"}:
             return "pidnet-bench"
         if keys >= {"passed", "candidates"}:

@@ -11,7 +11,7 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.workers import usable_cores
 from pidnet_deploy.training.distributed import Distributed
 from pidnet_deploy.training.recipe import Recipe
-from pidnet_deploy.training.tasks import Task
+from pidnet_deploy.training.tasks import Objective
 
 _MAX_LOADERS = 12
 
@@ -19,7 +19,7 @@ _MAX_LOADERS = 12
 class Batches:
     """One process's share of every batch. Batches are always full, as BN needs."""
 
-    def __init__(self, task: Task, recipe: Recipe, dist: Distributed) -> None:
+    def __init__(self, task: Objective, recipe: Recipe, dist: Distributed) -> None:
         if recipe.batch_size % dist.world_size or recipe.batch_size < 2 * dist.world_size:
             raise PidnetError(
                 f"a batch of {recipe.batch_size} does not give each of {dist.world_size} processes"

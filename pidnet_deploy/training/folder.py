@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -22,7 +23,16 @@ _REPORTS = ("history.csv", "curves.svg", "samples.png")
 _PICTURE_WIDTH = 1500
 
 
-class RunState(Struct):
+class SavedState(Struct, kw_only=True):
+    """What resume.safetensors holds beside its tensors."""
+
+    format_version: int = FORMAT_VERSION
+
+
+State = TypeVar("State", bound=SavedState)
+
+
+class RunState(SavedState):
     """How far a run has come, and what it was started with."""
 
     recipe: Recipe
@@ -30,7 +40,6 @@ class RunState(Struct):
     step: int = 0
     losses: list[float] = []  # since the last epoch ended
     history: list[Epoch] = []
-    format_version: int = FORMAT_VERSION
 
     @property
     def best(self) -> float | None:
@@ -53,13 +62,17 @@ class RunFolder:
             raise PidnetError(
                 f"{self.path} already holds a run; continue it with --resume, or choose another -o"
             )
-        if not self.state.exists() and not self._has_our_history():
-            for file in filter(Path.exists, (self.path / name for name in _REPORTS)):
-                raise PidnetError(f"training would overwrite your own {file}; choose another -o")
+        self.check_reports()
         if resume and self.best.exists() and not self.state.exists():
             raise PidnetError(
                 f"{self.state} is missing; start a new run with --weights {self.best}"
             )
+
+    def check_reports(self) -> None:
+        """Refuse to overwrite a user's file that has the name of one of the reports."""
+        if not self.state.exists() and not self._has_our_history():
+            for file in filter(Path.exists, (self.path / name for name in _REPORTS)):
+                raise PidnetError(f"training would overwrite your own {file}; choose another -o")
 
     def _has_our_history(self) -> bool:
         with suppress(PidnetError):
@@ -79,20 +92,22 @@ class RunFolder:
         for leftover in self.path.glob(".*.partial"):
             leftover.unlink()
 
-    def read_state(self) -> tuple[RunState, dict[str, Tensor]] | None:
+    def read_state(self, kind: type[State]) -> tuple[State, dict[str, Tensor]] | None:
         """Return what was saved, if anything was."""
         if not self.state.exists():
             return None
         contents = unpack(read_bytes(self.state), self.state)
         try:
-            state = msgspec.json.decode(contents.metadata.get(RUN_KEY, ""), type=RunState)
+            state = msgspec.json.decode(contents.metadata.get(RUN_KEY, ""), type=kind)
         except msgspec.DecodeError as error:
-            raise PidnetError(f"{self.state} is not the state of a run: {error}") from error
+            raise PidnetError(
+                f"{self.state} is not the state of this kind of run ({error}); use another -o"
+            ) from error
         if state.format_version != FORMAT_VERSION:
             raise PidnetError(f"{self.state} is from a later release; upgrade pidnet-deploy")
         return state, contents.tensors
 
-    def write_state(self, state: RunState, tensors: Mapping[str, Tensor]) -> None:
+    def write_state(self, state: SavedState, tensors: Mapping[str, Tensor]) -> None:
         """Save the point from which --resume continues."""
         write_bytes(self.state, pack(tensors, {RUN_KEY: msgspec.json.encode(state).decode()}))
 

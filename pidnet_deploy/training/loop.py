@@ -1,7 +1,6 @@
 """A training run, from its first check to its last checkpoint."""
 
 import logging
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -25,12 +24,12 @@ from pidnet_deploy.training.distributed import Distributed, init_distributed
 from pidnet_deploy.training.folder import RunFolder, RunState
 from pidnet_deploy.training.initial_weights import InitialWeights
 from pidnet_deploy.training.recipe import Recipe, as_in_release_0_2
+from pidnet_deploy.training.steps import StepLoop
 from pidnet_deploy.training.tasks import Classification, Segmentation, Task
 from pidnet_deploy.training.trainer import Trainer, last_step
 
 _log = logging.getLogger(__name__)
 _VALIDATIONS = 25
-_SECONDS_BETWEEN_SAVES = 60
 
 
 def run(
@@ -70,7 +69,7 @@ def _train(
         batches = Batches(task, recipe, dist)
         dist.on_rank0(lambda: folder.lock(stack, resume))
 
-        saved = dist.on_rank0(folder.read_state)
+        saved = dist.on_rank0(lambda: folder.read_state(RunState))
         state = saved[0] if saved else RunState(recipe.public(), task.fingerprint)
         if resume and not saved:
             _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
@@ -126,7 +125,7 @@ def _has_same_shapes(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> 
 def _recipe_to_resume(recipe: Recipe, folder: RunFolder) -> Recipe:
     """Keep release 0.2.0's form of a packaged recipe, if the run was started with that."""
     earlier = as_in_release_0_2(recipe)
-    saved = earlier != recipe and folder.read_state()
+    saved = earlier != recipe and folder.read_state(RunState)
     if not saved or _changes(saved[0].recipe, earlier):
         return recipe
     _log.info("This run keeps the scales, padding and OHEM that it was started with.")
@@ -154,8 +153,8 @@ def _check_same_run(state: RunState, recipe: Recipe, task: Task, folder: RunFold
         state.recipe = replace(state.recipe, epochs=recipe.epochs)
 
 
-class _Run:
-    """The loop over steps, with its validation and its checkpoints."""
+class _Run(StepLoop):
+    """Epochs, with their validation and their checkpoints."""
 
     def __init__(
         self,
@@ -166,32 +165,35 @@ class _Run:
         folder: RunFolder,
         state: RunState,
     ) -> None:
-        self._task, self._batches, self._trainer = task, batches, trainer
-        self._dist, self._folder, self._state = dist, folder, state
-        self._saved_at = time.monotonic()
+        super().__init__(batches, trainer, dist)
+        self._task, self._folder, self._state = task, folder, state
+        self._planned = state.recipe.epochs * batches.per_epoch
+        self._stop = last_step(state.recipe, self._planned)
 
     def train(self, show: bool) -> None:
-        state, per_epoch = self._state, self._batches.per_epoch
-        planned = state.recipe.epochs * per_epoch
-        stop = last_step(state.recipe, planned)
-        validate_every = -(-stop // (per_epoch * _VALIDATIONS))
+        state = self._state
         if not state.step:
-            self._dist.on_rank0(self._save)
+            self._dist.on_rank0(self.save)
             if state.recipe.pretrained:
                 _log.info("Before training: %s %.2f", self._task.metric, self._validate()[0])
-        step_bar = bar("Training", show, total=stop, initial=state.step, unit="step", smoothing=0)
-        with closing(step_bar), closing(self._batches.between(state.step, stop)) as batches:  # type: ignore[type-var]
-            for batch in batches:
-                state.losses.append(self._trainer.step(batch, state.step, planned))
-                state.step += 1
-                step_bar.set_postfix_str(f"loss {state.losses[-1]:.3f}", refresh=False)
-                step_bar.update()
-                if state.step % per_epoch == 0 or state.step == stop:
-                    epoch = -(-state.step // per_epoch)
-                    step_bar.clear()
-                    self._end_epoch(epoch, epoch % validate_every == 0 or state.step == stop)
-                if state.step % min(per_epoch, 50) == 0:
-                    self._dist.on_rank0(self._save_if_due)
+        options = {"total": self._stop, "initial": state.step, "unit": "step", "smoothing": 0}
+        with closing(bar("Training", show, **options)) as self._bar:
+            self.run_steps(state.step, self._stop)
+
+    def planned_steps(self, step: int) -> int:
+        return self._planned
+
+    def after_step(self, loss: float) -> None:
+        state, per_epoch = self._state, self._batches.per_epoch
+        state.losses.append(loss)
+        state.step += 1
+        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        self._bar.update()
+        if state.step % per_epoch == 0 or state.step == self._stop:
+            epoch = -(-state.step // per_epoch)
+            validate_every = -(-self._stop // (per_epoch * _VALIDATIONS))
+            self._bar.clear()
+            self._end_epoch(epoch, epoch % validate_every == 0 or state.step == self._stop)
 
     def _validate(self) -> tuple[float, list[Pixels]]:
         task, dist = self._task, self._dist
@@ -212,7 +214,7 @@ class _Run:
             if best is None or score >= best:
                 write_bytes(self._folder.best, self._weights())
             self._folder.write_reports(state.history, task.metric, pictures)
-            self._save()
+            self.save()
 
         dist.on_rank0(write)
         _log.info(
@@ -225,12 +227,7 @@ class _Run:
             raise CheckError(f"the weights are no longer finite at step {self._state.step}")
         return pack(tensors, self._task.metadata)
 
-    def _save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-            self._save()
-
-    def _save(self) -> None:
+    def write_checkpoint(self) -> None:
         if self._state.step:
             write_bytes(self._folder.last, self._weights())
         self._folder.write_state(self._state, self._trainer.state())
-        self._saved_at = time.monotonic()

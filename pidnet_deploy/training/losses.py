@@ -1,4 +1,4 @@
-"""The PIDNet paper's four losses (equations 5 and 6), and two optional ones.
+"""The PIDNet paper's four losses (equations 5 and 6), soft IoU, and those of distillation.
 
 The heads are scored at the labels' size. Their full-size class scores are not kept for the
 backward pass. Online hard example mining (OHEM) selects its threshold without sorting.
@@ -18,6 +18,7 @@ from pidnet_deploy.imaging.reference import taps
 from pidnet_deploy.models.network import Outputs
 from pidnet_deploy.training.recipe import LossSettings
 
+TEMPERATURE = 2  # of the softmax, in distillation
 _HARD_LOSS = -math.log(0.9)  # a pixel is hard if its class has less than this probability
 _BOUNDARY_LOGIT = math.log(0.8 / 0.2)  # a pixel is at a boundary above a probability of 0.8
 _RIDGE = 1e-3
@@ -89,6 +90,19 @@ def feature_distillation_loss(features: Tensor, targets: Tensor, known: Tensor) 
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-6)
         best = torch.linalg.solve(gram, student.T @ teacher)
     return (student @ best - teacher).square().sum() / teacher.square().sum().clamp(min=1e-6)
+
+
+def logit_distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
+    """Return the KL divergence from a teacher's NCHW logits, taken along two axes.
+
+    One is over the classes at each pixel. The other is over the pixels of each class's map (Shu et
+    al., 2021), in which a rare class counts as much as a common one.
+    """
+    total = logits.new_zeros(())
+    for axis in (1, 2):
+        ours, theirs = ((x.flatten(2) / TEMPERATURE).log_softmax(axis) for x in (logits, teacher))
+        total = total + (theirs.exp() * (theirs - ours)).sum(axis).mean()
+    return TEMPERATURE**2 * total
 
 
 def soft_iou_loss(logits: Tensor, labels: Tensor, align_corners: bool) -> Tensor:

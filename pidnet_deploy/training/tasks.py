@@ -35,22 +35,13 @@ from pidnet_deploy.training.teacher import Teacher
 _log = logging.getLogger(__name__)
 _LARGEST_DEFAULT_CROP = 512
 _SAMPLES = 4
-_RARE = 0.25  # of a class's even share of the pixels
 
 
-class Task(ABC):
-    """`item` runs in loader processes, so a task holds nothing that cannot be pickled."""
+class Objective(ABC):
+    """What a network learns from. `item` runs in loader processes, so it must be picklable."""
 
-    metric: str
     train_size: int  # in images
-    validation_size: int
-    fingerprint: str  # of the data, which must not change under a resumed run
-    classes: Sequence[str]
-    metadata: dict[str, str]  # for its checkpoints
-
-    @abstractmethod
-    def build(self) -> nn.Module:
-        """Return a new network."""
+    min_muon_width = 32  # of a conv's input and output; the first and the last conv suit AdamW
 
     @abstractmethod
     def item(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
@@ -63,6 +54,20 @@ class Task(ABC):
     @abstractmethod
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
         """Return the batch's loss."""
+
+
+class Task(Objective):
+    """An objective with its own network, and a validation metric."""
+
+    metric: str
+    validation_size: int
+    fingerprint: str  # of the data, which must not change under a resumed run
+    classes: Sequence[str]
+    metadata: dict[str, str]  # for its checkpoints
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """Return a new network."""
 
     @abstractmethod
     def validate(self, model: nn.Module, images: range, device: str) -> tuple[Tensor, list[Pixels]]:
@@ -105,7 +110,7 @@ class Segmentation(Task):
         # A gentle preference for rare classes: on Cityscapes this spans about 0.85 to 1.15.
         rarity = 1 / np.log(np.maximum(seen.pixels, 1000))
         self._class_weights = torch.tensor(rarity / rarity.mean()).float()
-        self._rare = np.flatnonzero(seen.pixels < _RARE * seen.pixels.mean()).tolist()
+        self._rare = seen.rare_classes
         self._teacher = None
         if recipe.teacher:
             images = [sample.image for sample in self._train]

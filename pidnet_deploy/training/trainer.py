@@ -13,12 +13,11 @@ from pidnet_deploy.runtime.torch_settings import cudnn_benchmark
 from pidnet_deploy.training.distributed import Distributed, has_bf16
 from pidnet_deploy.training.muon import Muon
 from pidnet_deploy.training.recipe import Recipe
-from pidnet_deploy.training.tasks import Task
+from pidnet_deploy.training.tasks import Objective
 
 _POLY_POWER = 0.9
 _BN_MOMENTUM = 0.1
 _MIN_WARMUP = 100  # steps; AdamW's first ones move every weight by the whole rate
-_HIDDEN_WIDTH = 32
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
@@ -40,15 +39,17 @@ def last_step(recipe: Recipe, steps: int) -> int:
     return steps
 
 
-def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, Optimizer]:
+def _optimisers(
+    model: nn.Module, recipe: Recipe, precision: str, min_muon_width: int
+) -> dict[str, Optimizer]:
     """Return the optimisers, under the names that their saved state has."""
     params = [parameter for parameter in model.parameters() if parameter.requires_grad]
     decay = recipe.weight_decay
     if recipe.optimizer == "sgd":
         return {"optimiser": torch.optim.SGD(params, momentum=0.9, weight_decay=decay, fused=True)}
     optimisers: dict[str, Optimizer] = {}
-    if recipe.optimizer == "muon":  # for the hidden convs; the first and the last suit AdamW
-        hidden = {p: None for p in params if p.ndim == 4 and min(p.shape[:2]) >= _HIDDEN_WIDTH}
+    if recipe.optimizer == "muon":
+        hidden = {p: None for p in params if p.ndim == 4 and min(p.shape[:2]) >= min_muon_width}
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         if hidden:  # a very narrow network has none
             optimisers["muon"] = Muon(list(hidden), decay, dtype)
@@ -61,9 +62,9 @@ def _optimisers(model: nn.Module, recipe: Recipe, precision: str) -> dict[str, O
 
 
 class _TaskForward(nn.Module):
-    """Wraps `Task.outputs` as a module's `forward`, which is the only method that DDP hooks."""
+    """Wraps `Objective.outputs` as a module's `forward`, the only method that DDP hooks."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Objective) -> None:
         super().__init__()
         self.model, self._task = model, task
 
@@ -74,7 +75,9 @@ class _TaskForward(nn.Module):
 class Trainer:
     """Trains channels last, and in BF16 where the device has it."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, dist: Distributed) -> None:
+    def __init__(
+        self, model: nn.Module, task: Objective, recipe: Recipe, dist: Distributed
+    ) -> None:
         self._task, self._recipe, self._dist = task, recipe, dist
         self._model = model.to(dist.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average: nn.Module = copy.deepcopy(self._model).eval().requires_grad_(False)
@@ -84,7 +87,7 @@ class Trainer:
         self._norms = [module for module in fresh if isinstance(module, kinds)]
         self._device_type = torch.device(dist.device).type
         self.precision = "bf16" if has_bf16(dist.device) and recipe.mixed_precision else "fp32"
-        self._optimisers = _optimisers(self._model, recipe, self.precision)
+        self._optimisers = _optimisers(self._model, recipe, self.precision, task.min_muon_width)
         self._floats = [
             [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
             for module in (self.average, self._model)

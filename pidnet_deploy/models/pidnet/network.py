@@ -105,6 +105,13 @@ class PIDNet(Network):
         detail, boundary = self.detail_head(detail3), self.boundary_head(boundary4)
         return Outputs(self.head(features), features, (detail,), boundary)
 
+    def stages(self) -> list[list[str]]:
+        others = [f"detail3.{index}" for index in range(len(self.detail3))]
+        stages = [paths for paths in super().stages() if paths != others]
+        if isinstance(self.fork.detail, ResidualBlock):  # the first block of detail3
+            stages.append(["fork.detail", *others])
+        return stages
+
     def _trunk(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self.stem(x)
         detail, boundary = self.fork(x)

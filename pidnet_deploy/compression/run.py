@@ -1,0 +1,159 @@
+"""A compression run, from its first check to its report."""
+
+import logging
+import os
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from pidnet_deploy.artifacts.card import Card, Size, format_size
+from pidnet_deploy.compression.criteria import Criteria
+from pidnet_deploy.compression.images import Images, open_images
+from pidnet_deploy.compression.judge import Judge
+from pidnet_deploy.compression.pruning import rebuild
+from pidnet_deploy.compression.recovery import recovery_recipe
+from pidnet_deploy.compression.search import Search, footprint
+from pidnet_deploy.compression.settings import Settings
+from pidnet_deploy.compression.state import Clock, CompressFolder, CompressState
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike, output_folder, printable, write_bytes
+from pidnet_deploy.core.progress import bar
+from pidnet_deploy.evaluation.compression_results import CompressResult
+from pidnet_deploy.evaluation.examples import EvalSet
+from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.models import load_model
+from pidnet_deploy.models.named import locate
+from pidnet_deploy.report.compress import compress_page
+from pidnet_deploy.report.result_files import to_json
+from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY
+from pidnet_deploy.training.distillation import Distillation
+from pidnet_deploy.training.distributed import Distributed, init_distributed
+
+_log = logging.getLogger(__name__)
+_BAR = "{l_bar}{bar}| {n} of {total} s{postfix}"
+_BUSY = "the machine was busy during the timing, so the speed-up may be off"
+
+
+def run(
+    settings: Settings, path: PathLike | None, resume: bool, started: float, progress: bool
+) -> CompressResult:
+    """Compress, and write the report. `started` is on `time.monotonic`."""
+    with init_distributed(settings.device) as dist:  # DDP is freed first, as in training
+        try:
+            return _compress(settings, path, resume, started, dist, progress and dist.rank == 0)
+        except torch.OutOfMemoryError as error:
+            raise PidnetError(OUT_OF_MEMORY) from error
+
+
+def _compress(
+    settings: Settings,
+    path: PathLike | None,
+    resume: bool,
+    started: float,
+    dist: Distributed,
+    show: bool,
+) -> CompressResult:
+    if dist.rank:
+        logging.getLogger(__package__).setLevel(logging.ERROR)
+    loaded = load_model(settings.weights, settings.variant, classes=settings.classes, progress=show)
+    if (card := loaded.card).weights.random:
+        raise PidnetError("random weights have no accuracy to keep; pass trained --weights")
+    folder = CompressFolder(output_folder(path or f"runs/{card.file_stem}_compressed"))
+    dist.on_rank0(lambda: folder.check(resume))
+    images = open_images(settings.data, card, settings.budget, show)
+    size = settings.size or card.size or images.usual_size
+    names = EvalSet(images.held_out, card, size).names
+    criteria = Criteria.of(settings, names, images.held_out.labelled)
+    original = rebuild(_pruned_card(card, settings, size), loaded.state_dict())
+    recipe = recovery_recipe(card.weights.name, size, settings.seed, dist)
+    samples, rare = images.train.samples, images.rare_classes
+    task = Distillation(original, samples, images.reader, rare, size, recipe, dist.device)
+    _log.info("Training on %s. Judging on %s.", images.train.describe(), images.held_out.describe())
+
+    with ExitStack() as stack:
+        dist.on_rank0(lambda: folder.lock(stack, resume))
+        inputs = _inputs(settings, card, images, criteria, size)
+        saved = dist.on_rank0(lambda: folder.read_state(CompressState))
+        state, tensors = saved or (CompressState(inputs), {})
+        if resume and not saved:
+            _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
+        if changed := [name for name in inputs if state.inputs.get(name) != inputs[name]]:
+            raise PidnetError(
+                f"the run in {folder.path} was started with {changed[0]}; resume it with the same"
+                " options, or choose another -o"
+            )
+        judges: list[Judge] = []
+        dist.on_rank0(lambda: judges.append(Judge(original, images, size, settings, stack)))
+        clock, total = Clock(started, state.seconds), round(60 * settings.minutes)
+        meter = stack.enter_context(closing(bar("", show, total=total, bar_format=_BAR)))
+        judge = next(iter(judges), None)
+        search = Search(
+            original, size, task, recipe, criteria, judge, folder, state, clock, dist, meter
+        )
+        search.run(settings.minutes, tensors)
+
+        best = criteria.best(state.trials)
+        failures = criteria.failures(best)
+        notes = criteria.gate.notes(best.comparison, needs_proof=criteria.needs_proof)
+        result = CompressResult(
+            passed=not failures,
+            failures=failures,
+            notes=[*notes, _BUSY] if best.latency_ms.busy else notes,
+            file=folder.best.name,
+            card=dist.on_rank0(lambda: load_model(folder.best).card.without_folders()),
+            speedup=best.speedup,
+            wanted_speedup=settings.speedup,
+            best=best,
+            trials=state.trials,
+            original=footprint(original, size),
+            weights=card.weights.describe(),
+            against=printable(Path(settings.against).name) if settings.against else None,
+            budget=criteria.gate,
+            size=size,
+            data={"Trained on": _describe(images.train), "Judged on": _describe(images.held_out)},
+            minutes=state.seconds / 60,
+            images_seen=state.images_seen,
+            machine=this_machine(best.device),
+        )
+
+        def write() -> None:
+            write_bytes(folder.results, to_json(result))
+            write_bytes(folder.report, compress_page(result, criteria.failures))
+
+        dist.on_rank0(write)
+    return replace(result, file=os.fspath(folder.best))
+
+
+def _pruned_card(card: Card, settings: Settings, size: Size) -> Card:
+    """Add the compression to the recipe. That of packaged weights also names them, for `notice`."""
+    recipe = dict(card.recipe or {})
+    if card.weights.packaged:
+        recipe["weights"] = card.weights.name
+    recipe["compressed_from"] = {"name": card.weights.name, "sha256": card.weights.sha256}
+    return replace(card, size=size, recipe=recipe)
+
+
+def _inputs(
+    settings: Settings, card: Card, images: Images, criteria: Criteria, size: Size
+) -> dict[str, Any]:
+    """Return what a resumed run may not change. Each key ends the error for its change."""
+    against = None if settings.against is None else locate(settings.against).weights.sha256
+    inputs = {
+        "other weights": card.weights.sha256,
+        "other data or other classes": [images.fingerprint, card.classes],
+        "another --speedup": settings.speedup,
+        "other limits on accuracy": [criteria.gate, criteria.needs_proof, against],
+        "another --size": format_size(size),
+        "another --backend or --precision": [settings.backend, settings.precision],
+        "another --seed": settings.seed,
+    }
+    return msgspec.json.decode(msgspec.json.encode(inputs))  # as they are stored
+
+
+def _describe(split: Any) -> str:
+    labels = "with labels" if split.labelled else "with no labels"
+    return f"{split.describe(full_path=False)}, {labels}"

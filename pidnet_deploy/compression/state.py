@@ -1,0 +1,62 @@
+"""A run's folder, and the state from which `--resume` continues."""
+
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from pidnet_deploy.evaluation.compression_results import Trial
+from pidnet_deploy.report.result_files import check_replaceable
+from pidnet_deploy.training.folder import RunFolder, SavedState
+
+
+class Stage(Struct):
+    """Pruning to one speed-up, and the recovery after it. Times are seconds into the run."""
+
+    speedup: float
+    start: float
+    end: float
+    start_cost: int
+    target_cost: float
+    origins: dict[str, str]  # the path that each conv has in the original network
+    phase: Literal["pruning", "recovery"] = "pruning"
+    recovery_start: float = 0.0
+    step: int = 0  # of the recovery
+
+
+class CompressState(SavedState):
+    """How far a run has come. The tensors beside it are the trainer's, or a network's."""
+
+    inputs: dict[str, Any]  # all that a resumed run may not change
+    minutes: float = 0.0  # the bound that `stages_left` was planned for
+    stages_left: int = 0
+    stage: Stage | None = None
+    seconds: float = 0.0
+    trial_seconds: float = 0.0  # the longest that a trial took
+    rounds: int = 0  # of training, each with its own seed
+    images_seen: int = 0
+    trials: list[Trial] = field(default_factory=list)
+    best_origins: dict[str, str] = field(default_factory=dict)
+
+
+class CompressFolder(RunFolder):
+    """The files of one run. Only rank 0 touches them."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.report, self.results = path / "report.html", path / "results.json"
+
+    def check_reports(self) -> None:
+        for file in (self.report, self.results):
+            check_replaceable(file, "pidnet-compress", "choose another folder with -o")
+
+
+class Clock:
+    """Counts a run's seconds, over every time that it was started."""
+
+    def __init__(self, started: float, earlier_seconds: float) -> None:
+        self._zero = started - earlier_seconds
+
+    def __call__(self) -> float:
+        return time.monotonic() - self._zero
