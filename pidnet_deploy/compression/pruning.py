@@ -49,9 +49,16 @@ def multiply_adds(graph: ChannelGraph) -> int:
 
 
 def plan_pruning(
-    model: Network, graph: ChannelGraph, importance: Mapping[int, Tensor], target: float
+    model: Network,
+    graph: ChannelGraph,
+    importance: Mapping[int, Tensor],
+    target: float,
+    final_target: float,
 ) -> Plan:
-    """Remove what loses least for each unit of cost, until the cost is `target` or cannot fall."""
+    """Remove what loses least for each unit of cost, until the cost is `target` or cannot fall.
+
+    A saving counts only as far as `final_target`, so that the last choice does not overshoot it.
+    """
     # The importance that is kept at each width, from 0 up.
     kept = {
         group: [0.0, *scores.double().sort(descending=True).values.cumsum(0).tolist()]
@@ -73,7 +80,10 @@ def plan_pruning(
 
     plan = Plan(graph.widths)
     while (now := cost(graph, plan)) > target:
-        savings = [(loss, now - cost(graph, option), option) for loss, option in options(plan)]
+        savings = [
+            (loss, now - max(cost(graph, option), final_target), option)
+            for loss, option in options(plan)
+        ]
         if not (useful := [(loss / saved, option) for loss, saved, option in savings if saved]):
             break
         plan = min(useful, key=lambda pair: pair[0])[1]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.training.batches import Batches
 from pidnet_deploy.training.distributed import Distributed
-from pidnet_deploy.training.recipe import LossSettings, Recipe
+from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.steps import StepLoop
 from pidnet_deploy.training.trainer import Trainer
 
@@ -25,7 +25,6 @@ _RECIPE = Recipe(
     learning_rate=1.5e-3,
     weight_decay=0.05,
     warmup=0,
-    losses=LossSettings(detail=0, boundary=0, boundary_aware=0, ohem=False, overlap=1),
 )
 
 

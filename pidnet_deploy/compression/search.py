@@ -164,7 +164,7 @@ class Search:
             copy.to(self.dist.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
             graph = trace_channels(copy, self.size)
             importance = channel_importance(graph, images(), recipe.seed)
-            plan = pruning.plan_pruning(model, graph, importance, target)
+            plan = pruning.plan_pruning(model, graph, importance, target, stage.target_cost)
             return pruning.prune(model, graph, importance, plan)
 
         smaller, previous = self.dist.on_rank0(cut)

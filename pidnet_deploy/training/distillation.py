@@ -14,10 +14,10 @@ from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.labels import LabelReader, read_sample
 from pidnet_deploy.imaging.resize import resize_into
 from pidnet_deploy.models.fusion import fuse
-from pidnet_deploy.models.network import Network, Outputs, normalise
+from pidnet_deploy.models.network import Network, normalise
 from pidnet_deploy.training.augment import Example, augment
 from pidnet_deploy.training.distributed import has_bf16
-from pidnet_deploy.training.losses import logit_distillation_loss, losses
+from pidnet_deploy.training.losses import logit_distillation_loss, sampled_label_loss
 from pidnet_deploy.training.recipe import Recipe
 from pidnet_deploy.training.tasks import Objective
 
@@ -70,9 +70,7 @@ class Distillation(Objective):
             expected = torch.where(mirrored[:, None, None, None], expected.flip(3), expected)
         total = logit_distillation_loss(outputs.float(), expected)
         if self._reader:
-            settings, heads = self._recipe.losses, Outputs(outputs, outputs)
-            terms = losses(heads, labels, labels, settings, None, self._card.align_corners)
-            total = total + terms.total(settings)
+            total = total + sampled_label_loss(outputs.float(), labels, self._card.align_corners)
         return total
 
     def _example(self, index: int) -> Example:

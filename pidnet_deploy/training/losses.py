@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pidnet_deploy.data.labels import VOID
 from pidnet_deploy.imaging.reference import taps
 from pidnet_deploy.models.network import Outputs
 from pidnet_deploy.training.recipe import LossSettings
@@ -105,11 +106,26 @@ def logit_distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
     return TEMPERATURE**2 * total
 
 
+def sampled_label_loss(logits: Tensor, labels: Tensor, align_corners: bool) -> Tensor:
+    """Return cross-entropy plus `soft_iou_loss`, both on every third row and column."""
+    scores, sampled = _sampled(logits, labels, align_corners)
+    total = functional.cross_entropy(scores, sampled.long(), ignore_index=VOID, reduction="sum")
+    return total / (sampled != VOID).count_nonzero().clamp(min=1) + _soft_iou(scores, sampled)
+
+
 def soft_iou_loss(logits: Tensor, labels: Tensor, align_corners: bool) -> Tensor:
     """Return 1 minus the mean soft IoU of the batch's classes, on every third row and column."""
+    return _soft_iou(*_sampled(logits, labels, align_corners))
+
+
+def _sampled(logits: Tensor, labels: Tensor, align_corners: bool) -> tuple[Tensor, Tensor]:
     up_rows, up_columns = (matrix[1::3] for matrix in _matrices(logits, labels, align_corners))
-    labels = labels[:, None, 1::3, 1::3]
-    probabilities = (up_rows @ (logits.contiguous() @ up_columns.T)).softmax(1) * (labels >= 0)
+    return up_rows @ (logits.contiguous() @ up_columns.T), labels[:, 1::3, 1::3]
+
+
+def _soft_iou(logits: Tensor, labels: Tensor) -> Tensor:
+    labels = labels[:, None]
+    probabilities = logits.softmax(1) * (labels >= 0)
     truth = labels == torch.arange(logits.shape[1], device=labels.device)[:, None, None]
     both, area = (probabilities * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
     iou = both / (probabilities.sum((0, 2, 3)) + area - both).clamp(min=1)
