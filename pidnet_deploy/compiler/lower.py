@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.compiler import ops
+from pidnet_deploy.compiler.folding import Folder
 from pidnet_deploy.compiler.from_onnx import from_onnx
 from pidnet_deploy.compiler.ir import Graph, Node, Op, QuantParams, UnsupportedNodeError, make_node
 from pidnet_deploy.compiler.passes import run_passes
 from pidnet_deploy.compiler.passes.constants import evaluate
 from pidnet_deploy.compiler.passes.fusion import choose_stored
 from pidnet_deploy.compiler.steps import Buffer, ConvSpec, Program, Step, View
-from pidnet_deploy.compiler.terms import ROUNDER, Access, Output, Term
+from pidnet_deploy.compiler.terms import Access, Output, Term
 
 _PROBE_SIZE = (10_007, 10_009)  # for dynamic graphs: different strides give it different sizes
 
@@ -74,6 +75,7 @@ class StepBuilder:
         self._views = views  # of the nodes that earlier steps have stored
         self._operands: list[View | NDArray[Any]] = []
         self._terms: dict[Node, Term] = {}
+        self._folded: dict[bytes, Term] = {}
         self._conv: ConvSpec | None = None
         self._unrounded: set[Node] = set()
 
@@ -81,6 +83,8 @@ class StepBuilder:
         """Return the step that stores each node in its view."""
         targets = [self._access(view) for view in parts]
         terms = [self._encoded(node, view.buffer.type.quant) for view, node in parts.items()]
+        if any(isinstance(x, View) and x.buffer.type.quant for x in self._operands):
+            terms = [*map(Folder(self._values, self._folded_constant).fold, terms)]
         return Step(tuple(self._operands), tuple(map(Output, targets, terms)), self._conv)
 
     def _term(self, node: Node) -> Term:
@@ -97,7 +101,7 @@ class StepBuilder:
             case ops.Conv(stride):
                 return self._conv_sums(node, stride)
             case ops.Resize():
-                return self._read(Term("resize"), node.inputs[0])
+                return self._read(Term("resize", size=node.type.channels), node.inputs[0])
             case ops.AveragePool(window, stride):
                 return self._read(Term("pool", size=window, stride=stride), node.inputs[0])
         args = tuple(map(self._term, node.inputs))
@@ -117,9 +121,7 @@ class StepBuilder:
         bounds = (self._constant(params.scale * (byte - params.zero_point)) for byte in (0, 255))
         term = Term("clamp", (term, *bounds))
         if rounded:
-            rounder = self._constant(ROUNDER)
-            term = Term("mul", (term, self._constant(1 / params.scale)))
-            term = Term("sub", (Term("add", (term, rounder)), rounder))
+            term = Term("round", (Term("mul", (term, self._constant(1 / params.scale))),))
             term = Term("mul", (term, self._constant(params.scale)))
         return term
 
@@ -167,6 +169,15 @@ class StepBuilder:
     def _constant(self, values: ArrayLike) -> Term:
         flat = np.asarray(values, np.float32).ravel()
         return Term("scalar" if len(flat) == 1 else "per_channel", source=Access(self._slot(flat)))
+
+    def _values(self, constant: Term) -> NDArray[np.float64]:
+        return np.asarray(self._operands[constant.source.slot], np.float64)
+
+    def _folded_constant(self, values: NDArray[np.float64]) -> Term:
+        """Give equal values one term, so that what two outputs share is still computed once."""
+        if (key := values.tobytes()) not in self._folded:
+            self._folded[key] = self._constant(values)
+        return self._folded[key]
 
     def _access(self, view: View) -> Access:
         return Access(self._slot(view), view.buffer.type.channels, view.buffer.itemsize)

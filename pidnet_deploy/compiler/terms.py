@@ -6,7 +6,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, left in its low bits
 Leaf = Literal["conv", "scalar", "per_channel", "load", "resize", "pool"]
-Operator = Literal["add", "sub", "mul", "relu", "sigmoid", "clamp", "channel_sum"]
+Operator = Literal["add", "sub", "mul", "relu", "sigmoid", "clamp", "round", "channel_sum"]
 
 
 class Access(NamedTuple):
@@ -28,7 +28,7 @@ class Term(NamedTuple):
     op: Leaf | Operator
     args: tuple["Term", ...] = ()
     source: Access = Access(0)  # what a leaf reads
-    size: int = 0  # a pool's window, or the channels in a sum
+    size: int = 0  # a pool's window, or the channels in a sum or a resize
     stride: int = 0  # a pool's
 
     @property
@@ -111,6 +111,10 @@ class Emitter(ABC, Generic[V, C]):
 
     @abstractmethod
     def sigmoid(self, x: V) -> V: ...
+
+    @abstractmethod
+    def round(self, x: V) -> V:
+        """Round to the nearest integer, and a tie to the even one."""
 
     @abstractmethod
     def relu(self, x: V) -> V:

@@ -16,8 +16,9 @@ from pidnet_deploy.compiler.cpu.kernel import (
     channel_groups,
 )
 from pidnet_deploy.compiler.cpu.llvm import Number, Value, select
-from pidnet_deploy.compiler.cpu.pointwise import PixelEmitter, store
-from pidnet_deploy.compiler.terms import Access, Output
+from pidnet_deploy.compiler.cpu.pointwise import Constants, PixelEmitter, store
+from pidnet_deploy.compiler.cpu.resize import RowCache, resized_terms
+from pidnet_deploy.compiler.terms import Access, Output, Term
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,20 @@ class Direct(Kernel):
     @property
     def _runs(self) -> int:
         """Count the contiguous runs of input under one row of taps: one, unless it is a slice."""
-        return 1 if self.source.pitch == self.inputs * self.source.itemsize else self.size
+        return 1 if self.source.pitch == self._pixel_bytes else self.size
+
+    @property
+    def _pixel_bytes(self) -> int:
+        return self.inputs * self.source.itemsize
+
+    @property
+    def _shares_loads(self) -> bool:
+        """Say whether the tile is narrow, and each tap starts at a whole lane."""
+        return self.size == 3 and self.tile.vectors == 1 and self._pixel_bytes % 4 == 0
+
+    @property
+    def cached_resizes(self) -> list[Term]:
+        return resized_terms([self.output])
 
     def pack(self, weights: NDArray[Any]) -> NDArray[Any]:
         """Order OIHW weights for this kernel."""
@@ -46,7 +60,9 @@ class Direct(Kernel):
     def emit(self, args: KernelArgs) -> None:
         output, half = args.operands[0], self.size // 2
         blocks = args.channel_blocks(self.outputs // self.tile.channels)
+        rows = RowCache(args, [self.output], args.scratch + 4 * self.outputs)
         for y in args.code.loop(args.start, args.stop.at_most(output.height)):
+            rows.fill(y)
             self.emit_row(
                 args,
                 lambda tap, y=y: args.address(self.source, y * self.stride + tap - half, -half),
@@ -54,6 +70,7 @@ class Direct(Kernel):
                 y,
                 output.width,
                 blocks,
+                rows,
             )
 
     def emit_row(
@@ -64,11 +81,12 @@ class Direct(Kernel):
         y: Value,
         width: Value,
         blocks: tuple[Number, Number] | None = None,
+        rows: RowCache | None = None,
     ) -> None:
         """Generate one output row. `source_row(tap)` is the address of a padded input row."""
         code, tile, pitch = args.code, self.tile, self.source.pitch
         target, term = self.output
-        lanes = ceil_div(self.size * self.inputs * self.source.itemsize // self._runs, 4)
+        lanes = ceil_div(self.size * self._pixel_bytes // self._runs, 4)
         run_bytes = 4 * lanes * tile.channels
         for block in code.loop(*(blocks or (0, self.outputs // tile.channels))):
             weights = args.operands[self.weights].address
@@ -76,13 +94,21 @@ class Direct(Kernel):
             channels = [block * tile.channels + n * tile.lanes for n in range(tile.vectors)]
             for left in code.loop(0, width, tile.rows):
                 gemm = GemmMicrokernel(code, tile, integer=self.source.itemsize == 1)
-                for run in code.loop(0, self.size * self._runs):
-                    start = source_row(run // self._runs)
-                    start += (left * self.stride + run % self._runs) * pitch
-                    gemm.add(start, self.stride * pitch, weights + run * run_bytes, lanes)
+                if self._shares_loads:
+                    for tap in code.loop(0, 3):
+                        start = source_row(tap) + left * (self.stride * pitch)
+                        taps = weights + tap * (self._runs * run_bytes)
+                        gemm.add_three_taps(start, pitch, self.stride, taps, self._pixel_bytes // 4)
+                else:
+                    runs = self.size * self._runs  # a loop would slow the image's short ones
+                    for run in map(code.integer, range(runs)) if lanes <= 3 else code.loop(0, runs):
+                        start = source_row(run // self._runs)
+                        start += (left * self.stride + run % self._runs) * pitch
+                        gemm.add(start, self.stride * pitch, weights + run * run_bytes, lanes)
+                constants: Constants = {}
                 for row in range(tile.rows):
                     x = left + row
-                    pixel = PixelEmitter(args, y, x)
+                    pixel = PixelEmitter(args, y, x, rows, constants)
                     # Pixels past the row's end go to scratch memory, which saves a branch.
                     address = select(x < width, target_row + x * target.pitch, args.scratch)
                     for vector, channel in enumerate(channels):

@@ -10,7 +10,7 @@ from pidnet_deploy.compiler.cpu.kernel import ceil_div
 from pidnet_deploy.compiler.cpu.llvm import FLOAT, INT32, FunctionBuilder, Value, Variable
 from pidnet_deploy.compiler.cpu.target import LINE, Target
 
-_MOST_ROWS = 12
+_MOST_ROWS = 16
 
 
 class Tile(NamedTuple):
@@ -84,6 +84,32 @@ class GemmMicrokernel:
                     value = (run + (row * pitch + 4 * k)).load(self._lane).splat()
                     for total, column in zip(sums, columns, strict=True):
                         total.set(self._multiply_add(total.get(), value, column))
+
+    def add_three_taps(
+        self, inputs: Value, pitch: int, stride: int, weights: Value, lanes: int
+    ) -> None:
+        """Add one row of a 3x3 conv's taps, each a run of `lanes`. Pixels are `pitch` bytes apart.
+
+        An input is loaded once for all the taps that read it. A tile of few channels has too few
+        products for each load to keep up otherwise.
+        """
+        code, vectors, size = self._code, self._tile.vectors, 4 * self._tile.lanes
+        for k in code.loop(0, lanes):
+            run, block = inputs + k * 4, weights + k * (vectors * size)
+            columns = [
+                [
+                    (block + (tap * lanes * vectors + n) * size).load(code.vector(self._lane))
+                    for n in range(vectors)
+                ]
+                for tap in range(3)
+            ]
+            for pixel in range((self._tile.rows - 1) * stride + 3):
+                value = (run + pixel * pitch).load(self._lane).splat()
+                for tap in range(3):
+                    row, between = divmod(pixel - tap, stride)
+                    if not between and 0 <= row < self._tile.rows:
+                        for total, column in zip(self._sums[row], columns[tap], strict=True):
+                            total.set(self._multiply_add(total.get(), value, column))
 
     def result(self, row: int, vector: int) -> Value:
         """Return finished sums, as floats."""

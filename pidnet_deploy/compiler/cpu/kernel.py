@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.llvm import INT, POINTER, FunctionBuilder, Value
-from pidnet_deploy.compiler.terms import Access
+from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT, INT32, POINTER, FunctionBuilder, Value
+from pidnet_deploy.compiler.terms import Access, Term
 
 PARAMETERS = (POINTER, INT, POINTER)  # the table, the task's number and the thread's scratch memory
 
@@ -52,6 +52,13 @@ class KernelArgs:
         operand = self.operands[access.slot]
         return operand.address + y * operand.row_stride + x * access.pitch
 
+    def load(self, access: Access, y: Value, x: Value, channels: Value) -> Value:
+        """Read a vector of a pixel's channels, as floats."""
+        address = self.address(access, y, x) + channels * access.itemsize
+        if access.itemsize == 4:
+            return address.load(self.code.floats)
+        return address.load(self.code.vector(BYTE)).cast("zext", INT32).cast("sitofp", FLOAT)
+
     def channel_blocks(self, blocks: int) -> tuple[Value, Value]:
         """Return the range of a conv's blocks of output channels that this task computes."""
         count = self.code.integer(blocks) // self.channel_groups
@@ -64,6 +71,11 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, args: KernelArgs) -> None:
         """Generate the code that runs one task."""
+
+    @property
+    def cached_resizes(self) -> list[Term]:
+        """List the terms whose `RowCache` follows the scratch memory that `split` asks for."""
+        return []
 
     def split(self, size: Size, threads: int) -> TaskSplit:
         """Divide the work on an output of this size."""

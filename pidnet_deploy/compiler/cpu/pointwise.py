@@ -5,18 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from llvmlite import ir
+
 from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs
-from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT, INT32, Value, Variable
-from pidnet_deploy.compiler.terms import ROUNDER, Access, Emitter, Output, Term
+from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT32, Value, Variable
+from pidnet_deploy.compiler.cpu.resize import RowCache, resized_terms, taps
+from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Output, Term
 
 _UNROLLED = 8
+Constants = dict[tuple[Term, Value | None], Value]  # loaded ones, by their first channel
 
 
 class PixelEmitter(Emitter[Value, Value]):
     """Generates terms at one pixel of the output, a vector at a time from a given channel on."""
 
-    def __init__(self, args: KernelArgs, y: Value, x: Value) -> None:
+    def __init__(
+        self,
+        args: KernelArgs,
+        y: Value,
+        x: Value,
+        rows: RowCache | None = None,
+        constants: Constants | None = None,
+    ) -> None:
+        """The pixels of one tile share `constants`, so that those stay in registers."""
         super().__init__()
+        self._constants = {} if constants is None else constants
+        self._rows, self._columns = rows, dict[Term, tuple[Value, Value]]()
         self._args, self._code, self._y, self._x = args, args.code, y, x
         self.conv_sums: Value  # a conv's kernel sets these before each `emit`
 
@@ -24,25 +38,36 @@ class PixelEmitter(Emitter[Value, Value]):
         return self.conv_sums
 
     def scalar(self, term: Term, channels: Value) -> Value:
-        return self._args.operands[term.source.slot].address.load(FLOAT).splat()
+        if (key := (term, None)) not in self._constants:
+            self._constants[key] = self._args.operands[term.source.slot].address.load(FLOAT).splat()
+        return self._constants[key]
 
     def per_channel(self, term: Term, channels: Value) -> Value:
-        return (self._args.operands[term.source.slot].address + channels * 4).load(
-            self._code.floats
-        )
+        if (key := (term, channels)) not in self._constants:
+            address = self._args.operands[term.source.slot].address + channels * 4
+            self._constants[key] = address.load(self._code.floats)
+        return self._constants[key]
 
     def load(self, term: Term, channels: Value) -> Value:
-        return self._load(term.source, self._y, self._x, channels)
+        return self._args.load(term.source, self._y, self._x, channels)
 
     def resize(self, term: Term, channels: Value) -> Value:
+        if self._rows:
+            if term not in self._columns:
+                self._columns[term] = self._rows.column(term, self._x)
+            pixel, across = self._columns[term]
+            a, b = ((pixel + (channels + n) * 4).load(self._code.floats) for n in (0, term.size))
+            return a + across * (b - a)
         source, output = self._args.operands[term.source.slot], self._args.operands[0]
-        top, bottom, down = _taps(self._y, source.height, output.height)
-        left, right, across = _taps(self._x, source.width, output.width)
+        top, bottom, down = taps(self._y, source.height, output.height)
+        left, right, across = taps(self._x, source.width, output.width)
         a, b, c, d = (
-            self._load(term.source, y, x, channels) for y in (top, bottom) for x in (left, right)
+            self._args.load(term.source, y, x, channels)
+            for y in (top, bottom)
+            for x in (left, right)
         )
-        above, below = a + across * (b - a), c + across * (d - c)
-        return above + down * (below - above)
+        above, below = a + across.splat() * (b - a), c + across.splat() * (d - c)
+        return above + down.splat() * (below - above)
 
     def pool(self, term: Term, channels: Value) -> Value:
         code, source, window = self._code, self._args.operands[term.source.slot], term.size
@@ -56,7 +81,7 @@ class PixelEmitter(Emitter[Value, Value]):
         total = Variable(code.constant(code.floats))
         for y in code.loop(*bounds(self._y, source.height)):
             for x in code.loop(*bounds(self._x, source.width)):
-                total.set(total.get() + self._load(term.source, y, x, channels))
+                total.set(total.get() + self._args.load(term.source, y, x, channels))
         area = code.integer(window**2) if window else source.height * source.width
         return total.get() / area.cast("sitofp", FLOAT).splat()
 
@@ -76,6 +101,9 @@ class PixelEmitter(Emitter[Value, Value]):
     def mul(self, a: Value, b: Value) -> Value:
         return a * b
 
+    def round(self, x: Value) -> Value:
+        return self._code.call(f"llvm.roundeven.v{self._code.lanes}f32", self._code.floats, x)
+
     def relu(self, x: Value) -> Value:
         return x.at_least(0)
 
@@ -84,20 +112,6 @@ class PixelEmitter(Emitter[Value, Value]):
 
     def sigmoid(self, x: Value) -> Value:
         return 1 / (_exp(x * -1) + 1)
-
-    def _load(self, source: Access, y: Value, x: Value, channels: Value) -> Value:
-        address = self._args.address(source, y, x) + channels * source.itemsize
-        if source.itemsize == 4:
-            return address.load(self._code.floats)
-        return address.load(self._code.vector(BYTE)).cast("zext", INT32).cast("sitofp", FLOAT)
-
-
-def _taps(position: Value, source: Value, target: Value) -> tuple[Value, Value, Value]:
-    """Mirror `reference.taps`, for corners that are not aligned."""
-    scale = source.cast("sitofp", FLOAT) / target.cast("sitofp", FLOAT)
-    exact = ((position.cast("sitofp", FLOAT) + 0.5) * scale - 0.5).at_least(0)
-    first = exact.cast("fptosi", INT).at_most(source - 1)  # a tile may overhang the output
-    return first, (first + 1).at_most(source - 1), (exact - first.cast("sitofp", FLOAT)).splat()
 
 
 def _exp(x: Value) -> Value:
@@ -113,7 +127,16 @@ def _exp(x: Value) -> Value:
 
 def store(address: Value, itemsize: int, value: Value) -> None:
     """Write lanes as FP32, or as bytes that are rounded to even and clamped."""
-    if itemsize == 1:
+    code = address.code
+    if itemsize == 1 and code.lanes == 16:  # AVX-512 saturates as it converts and narrows
+        every_lane, to_nearest = code.constant(ir.IntType(16), -1), code.constant(INT32, 4)
+        words = code.vector(INT32)
+        arguments = value.at_least(0), code.constant(words), every_lane, to_nearest
+        value = code.call("llvm.x86.avx512.mask.cvtps2udq.512", words, *arguments)
+        value = code.call("llvm.umin.v16i32", words, value, code.constant(words, 255)).cast(
+            "trunc", BYTE
+        )
+    elif itemsize == 1:
         rounded = (value + ROUNDER).at_least(ROUNDER).at_most(ROUNDER + 255)
         value = rounded.cast("bitcast", INT32).cast("trunc", BYTE)
     address.store(value)
@@ -126,16 +149,22 @@ class Pointwise(Kernel):
     outputs: Sequence[Output]
     channels: int
 
+    @property
+    def cached_resizes(self) -> list[Term]:
+        return resized_terms(self.outputs)
+
     def emit(self, args: KernelArgs) -> None:
         code, output = args.code, args.operands[0]
         vectors = self.channels // code.lanes
         unrolled = max(count for count in range(1, _UNROLLED + 1) if vectors % count == 0)
         if any(inner.op == "pool" for _, term in self.outputs for inner in term.walk()):
             unrolled = 1
+        rows = RowCache(args, self.outputs, args.scratch)
         for y in code.loop(args.start, args.stop.at_most(output.height)):
+            rows.fill(y)
             for x in code.loop(0, output.width):
                 for first in code.loop(0, self.channels, unrolled * code.lanes):
-                    pixel = PixelEmitter(args, y, x)
+                    pixel = PixelEmitter(args, y, x, rows)
                     for channel in (first + code.lanes * n for n in range(unrolled)):
                         values = [pixel.emit(term, channel) for _, term in self.outputs]
                         for (target, _), value in zip(self.outputs, values, strict=True):

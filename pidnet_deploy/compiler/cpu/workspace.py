@@ -9,6 +9,7 @@ from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.compiler.cpu.alignment import aligned
 from pidnet_deploy.compiler.cpu.kernel import MapArgument, TaskSplit, ceil_div
 from pidnet_deploy.compiler.cpu.model import CpuModel, CpuProgram
+from pidnet_deploy.compiler.cpu.resize import cache_bytes
 from pidnet_deploy.compiler.cpu.scheduler import COUNTER_BYTES
 from pidnet_deploy.compiler.steps import Buffer, View
 from pidnet_deploy.core.workers import Workers
@@ -25,12 +26,19 @@ class Memory:
         owners = program.memory_owners
         allocated = {owner: self._allocate(owner) for owner in dict.fromkeys(owners.values())}
         self.maps = {buffer: allocated[owner] for buffer, owner in owners.items()}
-        self.logits = self.maps[program.steps[-1].output].view(np.float32)[..., : program.classes]
+        self.logits = self.maps[program.steps[-1].output].view(np.float32)  # with padding
 
     def splits(self, threads: int) -> list[TaskSplit]:
         """Divide each step's work among some threads."""
-        pairs = zip(self._program.kernels, self._program.steps, strict=True)
-        return [kernel.split(self._size_of(step.output), threads) for kernel, step in pairs]
+        splits = []
+        for kernel, step in zip(self._program.kernels, self._program.steps, strict=True):
+            split = kernel.split(size := self._size_of(step.output), threads)
+            caches = sum(
+                cache_bytes(term, self._size_of(step.view(term.source.slot).buffer)[1], size[1])
+                for term in kernel.cached_resizes
+            )
+            splits.append(split._replace(scratch_bytes=split.scratch_bytes + caches))
+        return splits
 
     def argument(self, operand: View | NDArray[Any]) -> tuple[int, int, int, int]:
         """Return an operand's words in a table, which a kernel reads as a `MapArgument`."""
@@ -83,7 +91,7 @@ class Workspace:
         self._image_word = len(TaskSplit._fields) + len(MapArgument._fields) * slot
 
     def run(self, image: Pixels, workers: Workers) -> NDArray[np.float32]:
-        """Return a contiguous image's (height, width, classes) logits, valid until the next run."""
+        """Return a contiguous image's HWC logits and their padding, valid until the next run."""
         self._tables[0][self._image_word] = image.ctypes.data
         self._counters.fill(0)
         calls, counters = self._calls.ctypes.data, self._counters.ctypes.data

@@ -9,7 +9,7 @@ import triton
 
 from pidnet_deploy.compiler.cuda import conv, sampling
 from pidnet_deploy.compiler.steps import Step
-from pidnet_deploy.compiler.terms import Emitter, Term
+from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Term
 from pidnet_deploy.core.files import sha256
 
 _MOST_POOLED_AT_ONCE = 128
@@ -112,6 +112,9 @@ class _TritonEmitter(Emitter[str, _Channels]):
 
     def sigmoid(self, x: str) -> str:
         return self._assign(f"tl.sigmoid({x})")
+
+    def round(self, x: str) -> str:
+        return self._assign(f"({x} + {ROUNDER}) - {ROUNDER}")
 
     def relu(self, x: str) -> str:
         return self._assign(f"tl.where({x} < 0, 0.0, {x})")  # tl.maximum would drop NaN

@@ -29,12 +29,13 @@ class NativeModel(HostModel):
 
     def new_session(self, size: Size, workers: Workers) -> HostSession:
         workspace = Workspace(self.compiled, size, workers.count)
-        shape = *self.card.logits_size(size), len(self.card.classes)
+        classes, padded = len(self.card.classes), self.compiled.steps[-1].output.type.channels
+        shape = *self.card.logits_size(size), padded  # whole rows are far quicker to copy
 
         def run(batch: Batch, timer: PhaseTimer) -> Logits:
             logits = np.empty((len(batch), *shape), np.float32)
             for image, out in zip(batch, logits, strict=True):
                 out[...] = workspace.run(image, workers)
-            return logits.transpose(0, 3, 1, 2)
+            return logits[..., :classes].transpose(0, 3, 1, 2)
 
         return run

@@ -33,7 +33,10 @@ def compare(graph, card, target=None, check=assert_close, sizes=SIZES):
         for size in sizes:
             workspace, images = Workspace(model, size, 3), random_images(size, 2)
             # The second image finds the first one's values in every buffer.
-            found = [workspace.run(image, workers).transpose(2, 0, 1).copy() for image in images]
+            found = [
+                workspace.run(image, workers)[..., : model.classes].transpose(2, 0, 1).copy()
+                for image in images
+            ]
             check(np.stack(found), run_onnxruntime(graph, images))
     return {type(kernel).__name__ for kernel in model.kernels}
 
