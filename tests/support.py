@@ -100,7 +100,7 @@ def example_mask(name, model):
         return np.asarray(Image.open("mask.png")), segmenter.predict(image).mask
 
 
-def assert_sound_page(path, verdict, *texts):
+def assert_sound_page(path, verdict, *texts, pictures=3):
     """Open a report in Chromium, at a desktop's width and at a phone's."""
     from playwright.sync_api import sync_playwright
 
@@ -118,7 +118,7 @@ def assert_sound_page(path, verdict, *texts):
         assert shown.startswith(verdict)
         assert [text for text in texts if text not in shown] == []
         assert page.evaluate(
-            "document.images.length >= 3 && [...document.images].every(i => i.naturalWidth)"
+            f"document.images.length >= {pictures} && [...document.images].every(i => i.naturalWidth)"
         )
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})

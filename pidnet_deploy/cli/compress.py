@@ -1,5 +1,6 @@
 """pidnet-compress"""
 
+import math
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -39,9 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add(
         "--minutes",
         type=float,
-        default=DEFAULT_MINUTES,
         metavar="N",
-        help=f"how long the whole run takes (default: {DEFAULT_MINUTES:g})",
+        help=f"how long the whole run takes (default: {DEFAULT_MINUTES:g}, or the resumed run's)",
     )
     add("--resume", action="store_true", help="continue the run in DIR; more --minutes extend it")
     parser.add_size("--size", "the size it will run at (default: the weights' own, or the data's)")
@@ -67,7 +67,11 @@ def _compress(arguments: Namespace) -> int:
         weights, data = shell.quote(result.file), shell.quote(arguments.data)
         print(f"Next: pidnet-deploy --weights {weights} --data {data}")
     else:
-        print(f"Next: the same command with --resume --minutes {3 * arguments.minutes:g}")
+        longer = f"add --resume --minutes {math.ceil(3 * result.minutes)} to train for longer"
+        if result.speedup < (result.wanted_speedup or 1):
+            print("Next: ask for a lower --speedup, or time at a larger --size, with another -o")
+        else:
+            print(f"Next: {longer}, or ask for less with another -o")
     return 0 if result.passed else 1
 
 

@@ -4,7 +4,7 @@ import time
 
 from pidnet_deploy.artifacts.card import Precision, Size
 from pidnet_deploy.artifacts.classes import ClassList
-from pidnet_deploy.compression.settings import DEFAULT_MINUTES, Settings
+from pidnet_deploy.compression.settings import Settings
 from pidnet_deploy.core.errors import require
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.core.limits import checked_size
@@ -23,7 +23,7 @@ def compress(
     min_miou: float | None = None,
     min_agreement: float | None = None,
     against: PathLike | None = None,
-    minutes: float = DEFAULT_MINUTES,
+    minutes: float | None = None,
     resume: bool = False,
     size: Size | None = None,
     backend: str | None = None,

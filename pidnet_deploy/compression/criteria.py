@@ -49,11 +49,11 @@ class Criteria:
     def best(self, trials: Sequence[Trial]) -> Trial:
         """Return the one to keep. Where none passes, that is the closest."""
 
-        def rank(trial: Trial) -> tuple[bool, float, float]:
+        def rank(trial: Trial) -> tuple[float, ...]:
             passed, accuracy = not self.failures(trial), _accuracy(trial.comparison)
             if self.speedup is None:
                 return passed, trial.speedup if passed else 0, accuracy
-            return passed, self._fast_enough(trial) or trial.recovered / 2, accuracy
+            return passed, trial.recovered, self._fast_enough(trial), accuracy
 
         return max(trials, key=rank)
 

@@ -34,7 +34,7 @@ class Judge:
     def __init__(
         self, original: Network, images: Images, size: Size, settings: Settings, stack: ExitStack
     ) -> None:
-        self._settings, self._size, self._stack = settings, size, stack
+        self._settings, self._size = settings, size
         self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="pidnet-compress-")))
         train = images.train
         self._calibration = train.subset(evenly_spaced(train.samples, _CALIBRATION_IMAGES))
@@ -61,8 +61,10 @@ class Judge:
         """Time a network in turns with the original, and compare it with the baseline."""
         with closing(self._open(model, "pruned")) as runner:
             comparison = compare(self._examples, runner, self._baseline).result()
-            frames = self._examples.timing_images
-            latency, original = time_predict([runner, self._original], frames, _SECONDS)
+            runners, frames = [runner, self._original], self._examples.timing_images
+            latency, original = time_predict(runners, frames, _SECONDS)
+            if recovered and 0.95 < original.p50 / latency.p50 / (self._settings.speedup or 1) < 1:
+                latency, original = time_predict(runners, frames, 2 * _SECONDS)  # it may be noise
         segmenter = runner.segmenter
         return Trial(
             footprint=footprint,

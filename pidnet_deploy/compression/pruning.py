@@ -7,8 +7,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.compression.channels import ChannelGraph, Layout, width_of
+from pidnet_deploy.artifacts.card import Card, Size
+from pidnet_deploy.compression.channels import ChannelGraph, Layout, trace_channels, width_of
+from pidnet_deploy.evaluation.compression_results import Footprint
 from pidnet_deploy.models.architecture import StateDict
 from pidnet_deploy.models.network import Network
 from pidnet_deploy.models.registry import variant_of
@@ -38,14 +39,6 @@ def cost(graph: ChannelGraph, plan: Plan | None = None) -> int:
             products = width_of(inputs, widths) * taps * (pixels + _WEIGHT_COST)
             total += width_of(outputs, widths) * (products + each * pixels)
     return total
-
-
-def multiply_adds(graph: ChannelGraph) -> int:
-    """Count those of the convs."""
-    return sum(
-        width_of(outputs, graph.widths) * width_of(inputs, graph.widths) * taps * pixels
-        for _, outputs, pixels, inputs, taps in graph.operations
-    )
 
 
 def plan_pruning(
@@ -135,6 +128,17 @@ def rebuild(card: Card, state: StateDict) -> Network:
     config = variant.stored_config
     model.card = replace(card, variant=variant.name, title=variant.title, config=config)
     return model.eval()
+
+
+def footprint(model: Network, size: Size, origins: Mapping[str, str] | None = None) -> Footprint:
+    """Measure a network's size. `origins` renames its convs."""
+    graph = trace_channels(model, size)
+    multiply_adds = sum(
+        width_of(outputs, graph.widths) * width_of(inputs, graph.widths) * taps * pixels
+        for _, outputs, pixels, inputs, taps in graph.operations
+    )
+    widths = {origins[k] if origins else k: v for k, v in conv_widths(model).items()}
+    return Footprint(multiply_adds, sum(tensor.numel() for tensor in model.parameters()), widths)
 
 
 def conv_widths(model: nn.Module) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,20 @@ import torch
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card, Size, format_size
+from pidnet_deploy.compression import pruning
 from pidnet_deploy.compression.criteria import Criteria
 from pidnet_deploy.compression.images import Images, open_images
 from pidnet_deploy.compression.judge import Judge
-from pidnet_deploy.compression.pruning import rebuild
 from pidnet_deploy.compression.recovery import recovery_recipe
-from pidnet_deploy.compression.search import Search, footprint
-from pidnet_deploy.compression.settings import Settings
+from pidnet_deploy.compression.search import Search
+from pidnet_deploy.compression.settings import DEFAULT_MINUTES, Settings
 from pidnet_deploy.compression.state import Clock, CompressFolder, CompressState
+from pidnet_deploy.compression.student import Student
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, output_folder, printable, write_bytes
 from pidnet_deploy.core.progress import bar
-from pidnet_deploy.evaluation.compression_results import CompressResult
+from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.evaluation.compression_results import CompressResult, Footprint
 from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.models import load_model
@@ -68,7 +70,7 @@ def _compress(
     size = settings.size or card.size or images.usual_size
     names = EvalSet(images.held_out, card, size).names
     criteria = Criteria.of(settings, names, images.held_out.labelled)
-    original = rebuild(_pruned_card(card, settings, size), loaded.state_dict())
+    original = pruning.rebuild(_pruned_card(card, settings, size), loaded.state_dict())
     recipe = recovery_recipe(card.weights.name, size, settings.seed, dist)
     samples, rare = images.train.samples, images.rare_classes
     task = Distillation(original, samples, images.reader, rare, size, recipe, dist.device)
@@ -78,53 +80,83 @@ def _compress(
         dist.on_rank0(lambda: folder.lock(stack, resume))
         inputs = _inputs(settings, card, images, criteria, size)
         saved = dist.on_rank0(lambda: folder.read_state(CompressState))
-        state, tensors = saved or (CompressState(inputs), {})
         if resume and not saved:
             _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
+        state, tensors = saved or (CompressState(inputs), {})
         if changed := [name for name in inputs if state.inputs.get(name) != inputs[name]]:
             raise PidnetError(
                 f"the run in {folder.path} was started with {changed[0]}; resume it with the same"
                 " options, or choose another -o"
             )
-        judges: list[Judge] = []
-        dist.on_rank0(lambda: judges.append(Judge(original, images, size, settings, stack)))
-        clock, total = Clock(started, state.seconds), round(60 * settings.minutes)
-        meter = stack.enter_context(closing(bar("", show, total=total, bar_format=_BAR)))
-        judge = next(iter(judges), None)
-        search = Search(
-            original, size, task, recipe, criteria, judge, folder, state, clock, dist, meter
-        )
-        search.run(settings.minutes, tensors)
+        minutes = settings.minutes or state.minutes or DEFAULT_MINUTES
+        clock, judges = Clock(started, state.seconds), list[Judge]()
 
-        best = criteria.best(state.trials)
-        failures = criteria.failures(best)
-        notes = criteria.gate.notes(best.comparison, needs_proof=criteria.needs_proof)
-        result = CompressResult(
-            passed=not failures,
-            failures=failures,
-            notes=[*notes, _BUSY] if best.latency_ms.busy else notes,
-            file=folder.best.name,
-            card=dist.on_rank0(lambda: load_model(folder.best).card.without_folders()),
-            speedup=best.speedup,
-            wanted_speedup=settings.speedup,
-            best=best,
-            trials=state.trials,
-            original=footprint(original, size),
-            weights=card.weights.describe(),
-            against=printable(Path(settings.against).name) if settings.against else None,
-            budget=criteria.gate,
-            size=size,
-            data={"Trained on": _describe(images.train), "Judged on": _describe(images.held_out)},
-            minutes=state.seconds / 60,
-            images_seen=state.images_seen,
-            machine=this_machine(best.device),
+        def open_judge() -> float:
+            began = clock()
+            judges.append(Judge(original, images, size, settings, stack))
+            return clock() - began
+
+        state.trial_seconds = max(state.trial_seconds, dist.on_rank0(open_judge))  # a first guess
+        meter = stack.enter_context(bar("", show, total=round(60 * minutes), bar_format=_BAR))
+
+        def show_loss(loss: float) -> None:
+            meter.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            meter.update(min(int(clock()), meter.total) - meter.n)
+
+        Search(
+            original=original,
+            student=Student(size, task, recipe, state, clock, dist, show_loss),
+            criteria=criteria,
+            judge=next(iter(judges), None),
+            folder=folder,
+            state=state,
+            saved=tensors,
+            clock=clock,
+            dist=dist,
+            bar=meter,
+        ).run(minutes)
+        footprint = pruning.footprint(original, size)
+        return dist.on_rank0(
+            lambda: _report(settings, card, footprint, images, criteria, state, folder)
         )
 
-        def write() -> None:
-            write_bytes(folder.results, to_json(result))
-            write_bytes(folder.report, compress_page(result, criteria.failures))
 
-        dist.on_rank0(write)
+def _report(
+    settings: Settings,
+    card: Card,
+    original: Footprint,
+    images: Images,
+    criteria: Criteria,
+    state: CompressState,
+    folder: CompressFolder,
+) -> CompressResult:
+    """Write results.json and report.html. `card` and `original` are of the unpruned network."""
+    best, pruned = criteria.best(state.trials), load_model(folder.best).card
+    failures = criteria.failures(best)
+    notes = criteria.gate.notes(best.comparison, needs_proof=criteria.needs_proof)
+    assert pruned.size
+    result = CompressResult(
+        passed=not failures,
+        failures=failures,
+        notes=[*notes, _BUSY] if best.latency_ms.busy else notes,
+        file=folder.best.name,
+        card=pruned.without_folders(),
+        speedup=best.speedup,
+        wanted_speedup=settings.speedup,
+        best=best,
+        trials=state.trials,
+        original=original,
+        weights=card.weights.describe(),
+        against=printable(Path(settings.against).name) if settings.against else None,
+        budget=criteria.gate,
+        size=pruned.size,
+        data={"Trained on": _describe(images.train), "Judged on": _describe(images.held_out)},
+        minutes=state.seconds / 60,
+        images_seen=state.images_seen,
+        machine=this_machine(best.device),
+    )
+    write_bytes(folder.results, to_json(result))
+    write_bytes(folder.report, compress_page(result, criteria.failures))
     return replace(result, file=os.fspath(folder.best))
 
 
@@ -154,6 +186,6 @@ def _inputs(
     return msgspec.json.decode(msgspec.json.encode(inputs))  # as they are stored
 
 
-def _describe(split: Any) -> str:
+def _describe(split: Dataset) -> str:
     labels = "with labels" if split.labelled else "with no labels"
     return f"{split.describe(full_path=False)}, {labels}"

@@ -1,7 +1,7 @@
 """The stages of a run. Each prunes in rounds until it measures its speed-up, and then recovers.
 
 A run for one speed-up has one stage. A search for the fastest network inside a budget has several.
-Every process trains; only rank 0 prunes, measures and writes.
+Every process takes the same path and trains; only rank 0 prunes, measures and writes.
 """
 
 import logging
@@ -9,232 +9,187 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from msgspec.structs import replace
-from torch import Tensor
-
-from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.compression import pruning
 from pidnet_deploy.compression.channels import trace_channels
 from pidnet_deploy.compression.criteria import Criteria
-from pidnet_deploy.compression.importance import channel_importance
 from pidnet_deploy.compression.judge import Judge
-from pidnet_deploy.compression.recovery import ENDLESS, TimedLoop
 from pidnet_deploy.compression.state import Clock, CompressFolder, CompressState, Stage
-from pidnet_deploy.core.files import read_bytes
-from pidnet_deploy.evaluation.compression_results import Footprint, Trial
+from pidnet_deploy.compression.student import Student
+from pidnet_deploy.evaluation.compression_results import Trial
 from pidnet_deploy.models import save_model
-from pidnet_deploy.models.containers import unpack
-from pidnet_deploy.models.network import Network, normalise
+from pidnet_deploy.models.architecture import StateDict
+from pidnet_deploy.models.network import Network
 from pidnet_deploy.report.compress import describe_trial
-from pidnet_deploy.training.batches import Batches
-from pidnet_deploy.training.distillation import Distillation
 from pidnet_deploy.training.distributed import Distributed
-from pidnet_deploy.training.recipe import Recipe
-from pidnet_deploy.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
-_MARGIN = 1.03  # on the speed-up, so that it holds when it is measured again
+# On the speed-up, so that it holds when it is measured again: the aim, and what is accepted.
+_MARGIN, _LEAST_MARGIN = 1.035, 1.02
 _PRUNING_SHARE = 0.25  # of a stage's time
 _ROUND_SECONDS = 8  # at least, where the time allows
-_SMALLEST_CUT = 0.06  # of the cost, in one round; more rounds than this gives gain nothing
+_SMALLEST_CUT = 0.06  # of the cost, in one round
 _IMPORTANCE_SHARE = 0.25  # of a round's time
-_MAX_IMPORTANCE_BATCHES = 32
 _SEARCH_STAGES = 3, 6  # the fewest and the most
 _MINUTES_PER_STAGE = 3
 
 
 @dataclass
 class Search:
-    """Changes `state` in step in every process, so that all take the same path."""
+    """`saved` holds the tensors of a resumed run."""
 
     original: Network  # with the card that its pruned forms get
-    size: Size
-    task: Distillation
-    recipe: Recipe
+    student: Student
     criteria: Criteria
     judge: Judge | None  # in rank 0
     folder: CompressFolder
     state: CompressState
+    saved: StateDict
     clock: Clock
     dist: Distributed
     bar: Any
 
     def __post_init__(self) -> None:
         self._original_cost = self._cost(self.original)
+        self._best = self._saved_network("best.") if self.state.trials else None
+        self._written: Network | None = None  # to best.safetensors
 
-    def run(self, minutes: float, saved: dict[str, Tensor]) -> None:
-        """Run the stages that are left. `saved` holds the tensors of an interrupted one."""
+    def run(self, minutes: float) -> None:
+        """Run the stages that are left."""
         state = self.state
         if minutes != state.minutes:
             self._plan(minutes)
         while state.stage or state.stages_left:
-            stage, model = self._resume_stage(saved) if state.stage else self._new_stage()
-            if stage.phase == "pruning":
-                model, saved = self._prune(stage, model), {}
-            model, saved = self._recover(stage, model, saved), {}
-            self._trial(stage, model, recovered=True)
+            if stage := state.stage:
+                _log.info("Resuming after %.1f minutes.", state.seconds / 60)
+                model = self._saved_network("model.")
+            else:
+                stage, model = self._new_stage()
+                self._checkpoint(model)
+            if stage.recovery_start is None:
+                model = self._prune(stage, model)
+                stage.recovery_start = self._now()
+                self._checkpoint(model)
+            self.bar.desc = "Recovering"
+            until = stage.end - self._reserve(trials=1)
+            model = self.student.distil(model, stage, until, self._save, self.saved)
+            self._trial(stage, model)
             state.stage = None
-            if self._now() + 2 * state.trial_seconds > 60 * minutes:
+            if self._now() + self._reserve(trials=2) > 60 * minutes:
                 state.stages_left = 0
-            self.dist.on_rank0(lambda: self._save({}))
+            self._checkpoint()
+        self.dist.on_rank0(self._write_best)  # a kill may have come before it was written
 
     def _plan(self, minutes: float) -> None:
         """Divide the time among stages, at the start or when a resumed run has another bound."""
-        state, left = self.state, minutes - self._now() / 60
-        state.minutes = minutes
+        state, now = self.state, self._now()
+        state.minutes, left = minutes, 60 * minutes - now
         if stage := state.stage:
-            stage.end = self._now() + 60 * left / (state.stages_left + 1)
-        elif left > 0 or not state.trials:
+            stage.end = now + left / (state.stages_left + 1)
+        elif left > self._reserve(trials=1) or not state.trials:
             fewest, most = (1, 1) if self.criteria.speedup else _SEARCH_STAGES
-            state.stages_left = min(max(round(left / _MINUTES_PER_STAGE), fewest), most)
+            state.stages_left = min(max(round(left / 60 / _MINUTES_PER_STAGE), fewest), most)
+        else:
+            state.stages_left = 0
 
     def _new_stage(self) -> tuple[Stage, Network]:
         """Start from the best network so far, unless the search must back off from it."""
-        state, model = self.state, self.original
+        state, model, reached = self.state, self.original, 1.0
         origins = {path: path for path in pruning.conv_widths(model)}
-        speedup, reached = self.criteria.next_speedup(state.trials), 1.0
-        if state.trials:
+        if self._best:
             best = self.criteria.best(state.trials)
             if self.criteria.speedup or not self.criteria.failures(best):
-                file = self.folder.best
-                tensors = self.dist.on_rank0(lambda: unpack(read_bytes(file), file).tensors)
-                model, origins = pruning.rebuild(model.card, tensors), state.best_origins
-                reached = best.speedup
-        now, cost = self._now(), self._cost(model)
-        end = now + (60 * state.minutes - now) / state.stages_left
+                model, origins, reached = self._best, state.best_origins, best.speedup
+        speedup, now = self.criteria.next_speedup(state.trials), self._now()
+        cost = self._cost(model)
+        state.stage = Stage(
+            speedup=speedup,
+            start=now,
+            end=now + (60 * state.minutes - now) / state.stages_left,
+            start_cost=cost,
+            target_cost=cost * reached / (speedup * _MARGIN),
+            origins=origins,
+            recovery_start=now if reached >= speedup else None,
+        )
         state.stages_left -= 1
-        state.stage = Stage(speedup, now, end, cost, cost * reached / (speedup * _MARGIN), origins)
-        if reached >= speedup:
-            state.stage.phase, state.stage.recovery_start = "recovery", now
-        _log.info("Aiming at %.2fx, for %.1f minutes.", speedup, max(end - now, 0) / 60)
+        _log.info("Aiming at %.2fx, for %.1f minutes.", speedup, max(state.stage.end - now, 0) / 60)
         return state.stage, model
 
-    def _resume_stage(self, saved: dict[str, Tensor]) -> tuple[Stage, Network]:
-        assert self.state.stage
-        tensors = {k.removeprefix("model."): v for k, v in saved.items() if k.startswith("model.")}
-        _log.info("Resuming after %.1f minutes.", self.state.seconds / 60)
-        return self.state.stage, pruning.rebuild(self.original.card, tensors)
-
     def _prune(self, stage: Stage, model: Network) -> Network:
-        """Prune until the measured speed-up is the stage's, or until nothing more can go."""
+        """Prune until the stage's speed-up is measured, or nothing more can go, or time is up."""
         self.bar.desc = f"Pruning to {stage.speedup:.2f}x"
         seconds = _PRUNING_SHARE * max(stage.end - stage.start, 0)
         whole_cut = math.log(stage.start_cost / stage.target_cost)
         rounds = max(min(int(seconds / _ROUND_SECONDS), round(whole_cut / _SMALLEST_CUT)), 1)
         while True:
             before, began = self._cost(model), self._now()
-            target = max(before * math.exp(-whole_cut / rounds), stage.target_cost)
-            model = self._cut(stage, model, target, began + _IMPORTANCE_SHARE * seconds / rounds)
-            cost = self._cost(model)
-            if cost == before:
+            last_start = stage.end - self._reserve(trials=2)  # of a trial before the final one
+            share = 0 if began > last_start else math.exp(-whole_cut / rounds)
+            target = max(before * share, stage.target_cost)
+            until = began + _IMPORTANCE_SHARE * seconds / rounds
+            model = self.student.prune(model, stage, target, until)
+            if (cost := self._cost(model)) > target:
                 _log.info("Nothing more can be pruned.")
-                break
-            end = min(began + seconds / rounds, stage.end - 3 * self.state.trial_seconds)
-            model = self._train(model, None, end)
+                return model
+            if began > last_start:
+                return model
+            until = min(began + seconds / rounds, last_start)
+            model = self.student.distil(model, stage, until, self._save, {})
             if cost <= stage.target_cost:
-                reached = self._trial(stage, model, recovered=False).speedup
-                if reached >= stage.speedup * _MARGIN:
-                    break
-                stage.target_cost = self._next_target(cost, reached, stage.speedup * _MARGIN)
-            self.dist.on_rank0(lambda: self._save(model.state_dict(prefix="model.")))  # noqa: B023
-        stage.phase, stage.recovery_start = "recovery", self._now()
-        return model
+                reached, wanted = self._trial(stage, model).speedup, stage.speedup * _MARGIN
+                if reached >= stage.speedup * _LEAST_MARGIN:
+                    return model
+                stage.target_cost = next_target(self._original_cost, cost, reached, wanted)
+            self._checkpoint(model)
 
-    def _next_target(self, cost: int, reached: float, wanted: float) -> float:
-        """Extend the line through the original's cost and latency, and the latest ones."""
-        slope = max(1 - 1 / reached, 1e-3) / (self._original_cost - cost)
-        estimate = cost - (1 / reached - 1 / wanted) / slope
-        return min(max(estimate, cost * (reached / wanted) ** 2), 0.98 * cost)
-
-    def _cut(self, stage: Stage, model: Network, target: float, until: float) -> Network:
-        """Score the channels until this time, and prune to the target cost."""
-        recipe = self._next_recipe()
-
-        def images() -> Any:
-            batches = Batches(self.task, recipe, self.dist)
-            for batch in batches.between(0, _MAX_IMPORTANCE_BATCHES):
-                yield normalise(batch[0].to(self.dist.device), model.card, channels_last=True)
-                if self.clock() > until:
-                    return
-
-        def cut() -> tuple[Network, dict[str, str]]:
-            # A copy, since scoring moves BN's statistics.
-            copy = pruning.rebuild(model.card, model.state_dict()).requires_grad_(False)
-            copy.to(self.dist.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            graph = trace_channels(copy, self.size)
-            importance = channel_importance(graph, images(), recipe.seed)
-            plan = pruning.plan_pruning(model, graph, importance, target, stage.target_cost)
-            return pruning.prune(model, graph, importance, plan)
-
-        smaller, previous = self.dist.on_rank0(cut)
-        stage.origins = {path: stage.origins[before] for path, before in previous.items()}
-        return smaller
-
-    def _recover(self, stage: Stage, model: Network, saved: dict[str, Tensor]) -> Network:
-        self.bar.desc = "Recovering"
-        return self._train(model, stage, stage.end - 1.2 * self.state.trial_seconds - 1, saved)
-
-    def _train(
-        self, model: Network, recovery: Stage | None, end: float, saved: Any = None
-    ) -> Network:
-        """Distil until `end`. In a `recovery` the learning rate decays, and steps are saved."""
-        recipe = self._next_recipe()
-        trainer = Trainer(model, self.task, recipe, self.dist)
-        if recovery and recovery.step:
-            trainer.restore(saved)
-
-        def on_step(loss: float) -> None:
-            self.state.images_seen += recipe.batch_size
-            if recovery:
-                recovery.step += 1
-            self.bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            self.bar.update(min(int(self.clock()), self.bar.total) - self.bar.n)
-
-        def on_save() -> None:
-            self._save(trainer.state())
-
-        batches = Batches(self.task, recipe, self.dist)
-        start = recovery.recovery_start if recovery else None
-        loop = TimedLoop(batches, trainer, self.dist, self.clock, start, end, on_step, on_save)
-        loop.run_steps(recovery.step if recovery else 0, ENDLESS)
-        return pruning.rebuild(model.card, trainer.average.state_dict())
-
-    def _trial(self, stage: Stage, model: Network, *, recovered: bool) -> Trial:
-        """Measure a network, and write it if it is the best so far."""
-        state, began = self.state, self._now()
+    def _trial(self, stage: Stage, model: Network) -> Trial:
+        """Measure a network, and keep it if it is the best so far."""
+        state, began, recovered = self.state, self._now(), stage.recovery_start is not None
 
         def measure() -> Trial:
             assert self.judge
-            sizes = footprint(model, self.size, stage.origins)
-            return self.judge.trial(model, sizes, recovered, began / 60)
+            footprint = pruning.footprint(model, self.student.size, stage.origins)
+            return self.judge.trial(model, footprint, recovered, began / 60)
 
         state.trials.append(trial := self.dist.on_rank0(measure))
         state.trial_seconds = max(state.trial_seconds, self._now() - began)
         self.bar.clear()
         _log.info("%s.", describe_trial(trial))
         if self.criteria.best(state.trials) is trial:
-            state.best_origins = stage.origins
-            self.dist.on_rank0(lambda: save_model(model, self.folder.best))
+            self._best, state.best_origins = model, stage.origins
         return trial
 
-    def _next_recipe(self) -> Recipe:
-        self.state.rounds += 1
-        return replace(self.recipe, seed=(self.recipe.seed * 1009 + self.state.rounds) % 2**32)
+    def _reserve(self, trials: int) -> float:
+        """Return the seconds to set aside for some trials, and for writing the results."""
+        return 1.2 * trials * self.state.trial_seconds + 2
 
-    def _save(self, tensors: dict[str, Tensor]) -> None:
+    def _checkpoint(self, model: Network | None = None) -> None:
+        self.dist.on_rank0(lambda: self._save(model.state_dict(prefix="model.") if model else {}))
+
+    def _save(self, tensors: StateDict) -> None:
+        """The state holds the best network too, so that it always matches the trials."""
         self.state.seconds = self.clock()
-        self.folder.write_state(self.state, tensors)
+        best = self._best.state_dict(prefix="best.") if self._best else {}
+        self.folder.write_state(self.state, tensors | {k: v.clone() for k, v in best.items()})
+        self._write_best()
+
+    def _write_best(self) -> None:
+        if self._best and self._best is not self._written:
+            save_model(self._best, self.folder.best)
+            self._written = self._best
+
+    def _saved_network(self, prefix: str) -> Network:
+        tensors = {k.removeprefix(prefix): v for k, v in self.saved.items() if k.startswith(prefix)}
+        return pruning.rebuild(self.original.card, tensors)
 
     def _cost(self, model: Network) -> int:
-        return pruning.cost(trace_channels(model, self.size))
+        return pruning.cost(trace_channels(model, self.student.size))
 
     def _now(self) -> float:
         return self.dist.on_rank0(self.clock)
 
 
-def footprint(model: Network, size: Size, origins: dict[str, str] | None = None) -> Footprint:
-    """Measure a network's size. `origins` renames its convs."""
-    widths = {(origins or {}).get(k, k): v for k, v in pruning.conv_widths(model).items()}
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    return Footprint(pruning.multiply_adds(trace_channels(model, size)), parameters, widths)
+def next_target(original_cost: int, cost: int, reached: float, wanted: float) -> float:
+    """Estimate the cost that gives the wanted speed-up, if latency is linear in the cost."""
+    slope = max(1 - 1 / reached, 1e-3) / (original_cost - cost)
+    estimate = cost - (1 / reached - 1 / wanted) / slope
+    return min(max(estimate, cost * (reached / wanted) ** 2), 0.98 * cost)

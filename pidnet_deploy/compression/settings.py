@@ -1,6 +1,5 @@
 """What a compression run was asked for."""
 
-import math
 from dataclasses import dataclass
 from numbers import Real
 from typing import get_args
@@ -31,7 +30,7 @@ class Settings:
     speedup: float | None
     budget: Budget
     against: PathLike | None
-    minutes: float
+    minutes: float | None
     size: Size | None
     backend: str | None
     precision: Precision | None
@@ -45,7 +44,7 @@ class Settings:
                 f"--speedup is a ratio above 1 and up to {_MAX_SPEEDUP}, such as 2 for half the"
                 f" latency, not {self.speedup}"
             )
-        if not _above(self.minutes, 0, _MAX_MINUTES):
+        if self.minutes is not None and not _above(self.minutes, 0, _MAX_MINUTES):
             raise PidnetError(
                 f"--minutes must be above 0 and at most {_MAX_MINUTES:,}, not {self.minutes}"
             )
@@ -56,5 +55,5 @@ class Settings:
         check_threads(self.threads)
 
 
-def _above(value: object, low: float, most: float = math.inf) -> bool:
+def _above(value: object, low: float, most: float) -> bool:
     return isinstance(value, Real) and low < float(value) <= most

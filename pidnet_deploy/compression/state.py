@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -20,13 +20,12 @@ class Stage(Struct):
     start_cost: int
     target_cost: float
     origins: dict[str, str]  # the path that each conv has in the original network
-    phase: Literal["pruning", "recovery"] = "pruning"
-    recovery_start: float = 0.0
+    recovery_start: float | None = None  # None while it prunes
     step: int = 0  # of the recovery
 
 
 class CompressState(SavedState):
-    """How far a run has come. The tensors beside it are the trainer's, or a network's."""
+    """How far a run has come. The tensors beside it are the trainer's and the best network's."""
 
     inputs: dict[str, Any]  # all that a resumed run may not change
     minutes: float = 0.0  # the bound that `stages_left` was planned for

@@ -43,9 +43,10 @@ def test_each_kernel_at_odd_shapes(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "size", "stride"), [(64, 96, 3, 2), (112, 150, 1, 1)]
+    ("inputs", "outputs", "size", "stride"),
+    [(64, 96, 3, 2), (112, 150, 1, 1), (16, 48, 3, 1), (48, 16, 3, 2)],
 )
-def test_wide_convs_in_every_tile(inputs, outputs, size, stride):
+def test_wide_and_narrow_convs_in_every_tile(inputs, outputs, size, stride):
     writer = GraphWriter()
     writer.conv(writer.conv(writer.image, inputs, stride=2), outputs, size, stride)
     compare(*writer.finish(), torch.float16, every_option=True)
