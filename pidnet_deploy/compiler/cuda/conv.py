@@ -26,22 +26,29 @@ def conv(
     STRIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Return a tile of sums. `height` and `width` are the source's, and DEPTH divides INPUTS."""
+    """Return a tile of sums. `height` and `width` are the source's."""
     top, left = y * STRIDE - SIZE // 2, x * STRIDE - SIZE // 2
+    TOTAL: tl.constexpr = SIZE * SIZE * INPUTS
     k = tl.arange(0, DEPTH)
-    corner = source + ((n * height + top) * width + left) * PITCH + k[None, :]
-    filters = weights + c * (SIZE * SIZE * INPUTS) + k[:, None]
+    corner = source + ((n * height + top) * width + left) * PITCH
+    filters = weights + c * TOTAL + k[:, None]
     sums = tl.zeros((y.shape[0], c.shape[1]), tl.float32)
     # One flat loop, so that the compiler overlaps its loads with the products across taps too.
-    for step in range(SIZE * SIZE * (INPUTS // DEPTH)):
-        tap, first = step // (INPUTS // DEPTH), step % (INPUTS // DEPTH) * DEPTH
+    for step in range((TOTAL + DEPTH - 1) // DEPTH):
+        if INPUTS % DEPTH == 0:
+            tap, channel = step // (INPUTS // DEPTH), step % (INPUTS // DEPTH) * DEPTH + k[None, :]
+            inside, known = live, c < OUTPUTS
+        else:  # a narrow input: one pass reads from more than one tap, and the last is masked
+            index = step * DEPTH + k[None, :]
+            tap, channel = index // INPUTS, index % INPUTS
+            inside = live & (index < TOTAL)
+            known = (c < OUTPUTS) & (step * DEPTH + k[:, None] < TOTAL)
         down, across = tap // SIZE, tap % SIZE
-        inside = live
         if SIZE > 1:
             inside = inside & (top + down >= 0) & (top + down < height)
             inside = inside & (left + across >= 0) & (left + across < width)
-        pixels = tl.load(corner + ((down * width + across) * PITCH + first), inside, 0.0)
-        taps = tl.load(filters + step * DEPTH, c < OUTPUTS, 0.0)
+        pixels = tl.load(corner + ((down * width + across) * PITCH + channel), inside, 0.0)
+        taps = tl.load(filters + step * DEPTH, known, 0.0)
         sums = tl.dot(pixels, taps, sums, input_precision="ieee")
     return sums
 

@@ -17,6 +17,7 @@ from pidnet_deploy.compiler.terms import Term
 LANES = 16  # the narrowest that a Triton product takes
 _CONV_TILES = ((128, 128), (128, 64), (256, 32), (64, 64), (128, 32), (64, 32), (32, 32), (16, 32))
 _TRIED = 3
+_MOST_IDLE = 1 / 3  # of a layer's channels; beyond that, reading its input twice costs less
 _ENOUGH_PROGRAMS = 96  # to keep most of a large GPU busy
 _POINTWISE_VALUES = 2048
 
@@ -83,7 +84,7 @@ class GpuStep:
 
     def options(self, shape: Shape, dtype: torch.dtype) -> list[Option]:
         """List the ways that are worth timing."""
-        conv, widest = self.step.conv, min(triton.next_power_of_2(self._channels), 128)
+        conv, widest = self.step.conv, _tile_channels(self._channels)
         if conv is None:
             pools = any(term.op == "pool" for term in self.step.terms)  # one pixel at a time
             return [Tile(1, 64) if pools else Tile(_POINTWISE_VALUES // widest, widest)]
@@ -98,6 +99,8 @@ class GpuStep:
         choices = [Tile(*tile, depth) for tile in dict.fromkeys(tiles)]
         busy = [tile for tile in choices if self._programs(tile, shape) >= _ENOUGH_PROGRAMS]
         best = busy[:_TRIED] if len(busy) >= _TRIED else choices[-_TRIED:]
+        if depth < depths[1] < conv.in_channels * conv.size**2:  # so try longer passes too
+            best.append(best[0]._replace(depth=depths[1]))
         return [None, *best] if self.cudnn else [*best]
 
     def compile(self, tile: Tile, dtypes: dict[Buffer, torch.dtype]) -> Any:
@@ -144,6 +147,12 @@ class GpuStep:
     def _programs(self, tile: Tile, shape: Shape) -> int:
         blocks = triton.cdiv(self._channels, tile.channels)
         return int(triton.cdiv(self.pixels(shape), tile.pixels) * blocks)
+
+
+def _tile_channels(channels: int) -> int:
+    """Return the widest tile whose last block leaves few channels idle: 32 for 80, 64 for 176."""
+    widths = 128, 64, 32, LANES
+    return next(n for n in widths if -channels % n <= _MOST_IDLE * channels or n == LANES)
 
 
 def _cudnn_operands(step: Step, device: str, dtype: torch.dtype) -> CudnnOperands | None:
