@@ -61,25 +61,32 @@ def every_nth_file(folder: Path, count: int) -> list[Path]:
     return files[:: len(files) // count][:count]
 
 
+def calibration_folder(data: Path, work: Path, count: int = CALIBRATION_IMAGES) -> Path:
+    (folder := work / "calib").mkdir()
+    for file in every_nth_file(data / "camvid" / "train", count):
+        (folder / file.name).symlink_to(file.resolve())
+    return folder
+
+
+def quantise_with_nncf(graph: Any, calib: Path, size: Size) -> Any:
+    nncf = require("nncf", "dev")
+    images = nncf.Dataset(sorted(calib.iterdir()), lambda file: resized(file, size)[None])
+    return nncf.quantize(graph, images)
+
+
 def prepare(weights: str, variant: str, size: Size, data: Path, work: Path) -> list[Pipeline]:
     """Export the model for every pipeline. Both INT8 files are calibrated on the same images."""
-    (work / "calib").mkdir()
-    calibration = every_nth_file(data / "camvid" / "train", CALIBRATION_IMAGES)
-    for file in calibration:
-        (work / "calib" / file.name).symlink_to(file.resolve())
+    calib = calibration_folder(data, work)
     files = {name: str(work / f"{name}.onnx") for name in ("ours", "int8", "plain", "whole")}
     export_onnx(weights, files["ours"], variant=variant, size=size)
-    export_onnx(
-        weights, files["int8"], variant=variant, size=size, precision="int8", calib=work / "calib"
-    )
+    export_onnx(weights, files["int8"], variant=variant, size=size, precision="int8", calib=calib)
 
     model, quiet = load_model(weights, variant), {"external_data": False, "verbose": False}
     torch.onnx.export(model, (torch.zeros(1, 3, *size),), files["plain"], **quiet)
     image = torch.zeros(1, *size, 3, dtype=torch.uint8)
     torch.onnx.export(peers.whole_pipeline(model), (image,), files["whole"], **quiet)
-    openvino, nncf = require("openvino", "dev"), require("nncf", "dev")
-    images = nncf.Dataset(calibration, lambda file: resized(file, size)[None])
-    quantised = nncf.quantize(openvino.Core().read_model(files["whole"]), images)
+    openvino = require("openvino", "dev")
+    quantised = quantise_with_nncf(openvino.Core().read_model(files["whole"]), calib, size)
     openvino.save_model(quantised, work / "nncf.xml", compress_to_fp16=False)
 
     checkpoint = {"weights": weights, "variant": variant}
@@ -154,9 +161,7 @@ def run_row(variant: str, size: Size, data: Path, work: Path, skip: list[str]) -
 
 def time_tools(data: Path, work: Path) -> dict[str, float]:
     """Time whole commands, from process start."""
-    (work / "calib").mkdir()
-    for file in every_nth_file(data / "camvid" / "train", 100):
-        (work / "calib" / file.name).symlink_to(file.resolve())
+    calibration_folder(data, work, 100)
     tools = Path(sys.executable).parent
     export = [tools / "pidnet-export", "--weights", (data / "reference" / "camvid_s.pt").resolve()]
     int8 = ["--int8", "--calib", "calib"]

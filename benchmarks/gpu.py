@@ -29,6 +29,7 @@ import msgspec  # noqa: E402
 
 from benchmarks.gpu_headline import headline_rows, was_busy  # noqa: E402
 from pidnet_deploy import PidnetError  # noqa: E402
+from pidnet_deploy.artifacts.card import PACKAGED_FAST  # noqa: E402
 from pidnet_deploy.core import cache  # noqa: E402
 from pidnet_deploy.core.files import read_text, sha256, write_bytes  # noqa: E402
 from pidnet_deploy.evaluation.machine import this_machine  # noqa: E402
@@ -45,6 +46,7 @@ STAGES = {  # in order, each with its most seconds; kernels compiled by one serv
     "torch-compile": (150, [*_MEASURE, "torch_compile", *_S]),
     "kernel-tests": (120, [*_TEST, *_PARALLEL, _KERNEL_TESTS]),
     "tests": (400, [*_TEST, "tests/runtime/gpu"]),  # in one process, as some watch memory
+    "compressed": (150, [*_MEASURE, "headline", PACKAGED_FAST, "1024x2048"]),
     "profile": (60, [*_MEASURE, "profile", *_S]),
     "max-autotune": (500, [*_MEASURE, "max_autotune", *_S]),
     "runtimes": (400, [*_MEASURE, "runtimes", *_S]),
@@ -54,6 +56,8 @@ STAGES = {  # in order, each with its most seconds; kernels compiled by one serv
         f"s-{size}": (90, [*_MEASURE, "headline", "s", size])
         for size in ("1080x1920", "720x960", "360x480")
     },
+    "compressed-360x480": (90, [*_MEASURE, "headline", PACKAGED_FAST, "360x480"]),
+    "compressed-profile": (60, [*_MEASURE, "profile", PACKAGED_FAST, "1024x2048"]),
     "s-batch-8": (90, [*_MEASURE, "batch", *_S]),
 }
 _TESTS = "kernel-tests", "tests"

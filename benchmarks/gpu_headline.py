@@ -46,6 +46,8 @@ def headline_rows(stages: dict[str, Any]) -> list[Row]:
         rows.append(Row("The network alone", ms, " ms", 0.5, ms <= 0.5))
     if fps := figures("headline").get("stream_fps", {}).get("host"):
         rows.append(Row("stream(), from ordinary arrays", fps, " FPS", 2000, fps >= 2000))
+    if ms := figures("compressed").get("network_ms"):
+        rows.append(Row("The network alone, camvid-fast", ms, " ms", 0.5, ms <= 0.5))
     for stage, peer, goal in (
         ("headline", AUTHORS, 10),
         ("torch-compile", compiled("reduce-overhead"), 2),

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from benchmarks import gpu_peers, peers
 from benchmarks.gpu_headline import AUTHORS, OURS, compiled
 from pidnet_deploy import CheckError, Segmenter, build_engine, export_onnx, load_model
+from pidnet_deploy.artifacts.card import PACKAGED_FAST
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.memory import measure_memory
@@ -29,6 +30,7 @@ from pidnet_deploy.evaluation.timing import measure
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.models.architecture import CUSTOM
 from pidnet_deploy.models.fusion import fuse
 from pidnet_deploy.runtime.base import PhaseTimer
 from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous
@@ -53,7 +55,9 @@ class Stage:
             frame = to_pixels(Path(data, "frames", "street_1024x2048.jpg"))
             self.frame = np.ascontiguousarray(reference.resize(frame, self.size))
         self.weights = trained if variant == "s" else "random"
-        self.model = {"model": self.weights, "variant": variant}
+        if variant == PACKAGED_FAST:  # named weights, in place of a variant
+            self.weights, self.variant = variant, CUSTOM
+        self.model = {"model": self.weights, "variant": self.variant}
         self.options = self.model | {"backend": "cuda", "device": "cuda"}
         self.figures: dict[str, Any] = {}
         self.record(weights=Path(self.weights).name, frame="photograph" if data else "drawn")

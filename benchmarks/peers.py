@@ -44,8 +44,8 @@ def torch_stock(weights: str, variant: str, device: str = "cpu") -> Segment:
     return stock(lambda x: model(torch.from_numpy(x).to(device)))
 
 
-def whole_pipeline(model: Any, dtype: Any = None) -> Any:
-    """Return a module from uint8 NHWC images to uint8 masks."""
+def whole_pipeline(model: Any, dtype: Any = None, with_logits: bool = False) -> Any:
+    """Return a module from uint8 NHWC images to uint8 masks, and if asked the small logits too."""
     import torch
 
     class Pipeline(torch.nn.Module):
@@ -55,9 +55,10 @@ def whole_pipeline(model: Any, dtype: Any = None) -> Any:
             self.register_buffer("mean", torch.tensor(255 * MEAN).view(1, 3, 1, 1))
             self.register_buffer("std", torch.tensor(255 * STD).view(1, 3, 1, 1))
 
-        def forward(self, image: torch.Tensor) -> torch.Tensor:
+        def forward(self, image: torch.Tensor) -> Any:
             x = (image.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
-            return upsample(self.model(x), image.shape[1:3]).argmax(1).to(torch.uint8)
+            mask = upsample(logits := self.model(x), image.shape[1:3]).argmax(1).to(torch.uint8)
+            return (mask, logits) if with_logits else mask
 
     return Pipeline().eval().to(dtype)
 

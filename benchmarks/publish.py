@@ -13,6 +13,7 @@ from pidnet_deploy.evaluation.machine import Machine
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 TRAINING = RESULTS.with_name("training.json")
 INTERFACES = RESULTS.with_name("interfaces.json")
+COMPRESSED = RESULTS.with_name("compressed.json")
 GATE = RESULTS.with_name("gate.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
@@ -93,7 +94,6 @@ def details(row: Row) -> str:
 
 
 def chart(row: Row, machine: Machine) -> bytes:
-    import matplotlib
     from matplotlib.figure import Figure
 
     entries = sorted(row["entries"], key=lambda entry: entry["latency_ms"]["p50"], reverse=True)
@@ -109,9 +109,72 @@ def chart(row: Row, machine: Machine) -> bytes:
     axes.set(xlim=(0, 1.4 * max(times)), xticks=[])
     axes.set_title(f"PIDNet-{title(row)}, image to mask ({machine.hardware()})", fontsize=10)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return svg(figure)
+
+
+def svg(figure: Any) -> bytes:
+    import matplotlib
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return file.getvalue()
+
+
+def compressed_label(entry: Row) -> str:
+    return f"{entry['model']}, {entry['runtime']}, {entry['precision'].upper()}"
+
+
+def compressed(results: Row) -> str:
+    """Tabulate each pipeline's latency, and its ratio to the last one's, which is ours in INT8."""
+    sizes, machine = results["sizes"], Machine(**results["machine"])
+    lines = []
+    for entries in zip(*sizes.values(), strict=True):
+        cells = [compressed_label(entries[0]), f"{entries[-1]['miou']:.2f}"]
+        for entry, rows in zip(entries, sizes.values(), strict=True):
+            for part in ("mask_ms", "network_ms"):
+                ms = entry[part]["p50"]
+                cells.append(f"{ms:.{1 if ms >= 10 else 2}f} ({ms / rows[-1][part]['p50']:.2f}x)")
+        lines.append(cells)
+    times = [f"{size} {part}, ms" for size in sizes for part in ("to mask", "network")]
+    versions = f"{machine.software()}, ultralytics {results['yolo_training']['version']}"
+    header = ["Model, runtime and precision", "mIoU", *times]
+    return f"{machine.hardware()}; {versions}.\n\n{table(header, lines)}"
+
+
+def trade_off(results: Row) -> bytes:
+    """Plot the mIoU at CamVid's size against the latency at the largest."""
+    from matplotlib.figure import Figure
+
+    (size, large), (_, small) = results["sizes"].items()
+    figure = Figure((8, 4), layout="constrained")
+    axes, colours = figure.subplots(), dict[str, str]()
+    for index, (entry, scored) in enumerate(zip(large, small, strict=True)):
+        model, point = entry["model"], (entry["mask_ms"]["p50"], scored["miou"])
+        first = model not in colours
+        colour = colours.setdefault(model, ("#777777", "#1f6fb2", "#15803d")[len(colours) % 3])
+        ours = entry["runtime"] == "ours"
+        name = model if model.startswith("YOLO") else f"PIDNet, {model}"
+        axes.scatter(*point, 70, colour, "o" if ours else "s", label=name if first else None)
+        runtime = entry["runtime"].replace(" with ", "\n")
+        axes.annotate(
+            f"{runtime} {entry['precision'].upper()}\n{point[0]:.0f} ms",
+            point,
+            (0, 9 if ours else -9),
+            textcoords="offset points",
+            ha="center" if ours else ("left", "right")[index % 2],
+            va="bottom" if ours else "top",
+            fontsize=8.5,
+            color=colour,
+        )
+    scores = [entry["miou"] for entry in small]
+    hardware = Machine(**results["machine"]).hardware()
+    axes.set(
+        xlim=(0, None), ylim=(min(scores) - 5, max(scores) + 4), ylabel="mIoU on CamVid val, %"
+    )
+    axes.set_xlabel(f"Image to mask at {size}, ms ({hardware})")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower left", frameon=False)
+    return svg(figure)
 
 
 def training(results: Row) -> str:
@@ -131,6 +194,7 @@ def sections(results: Row) -> dict[str, str]:
     tables = json.loads(INTERFACES.read_text()) | {"gate": json.loads(GATE.read_text())}
     return {
         "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
+        "compressed": compressed(json.loads(COMPRESSED.read_text())),
         "details": "\n\n".join(map(details, rows.values())),
         "tools": table(["Command", "Seconds"], tools),
         "training": training(json.loads(TRAINING.read_text())),
@@ -146,6 +210,7 @@ def main() -> None:
     write_bytes(PAGE, page.encode())
     picture = chart(results["rows"][HEADLINE], Machine(**results["machine"]))
     write_bytes(PAGE.with_name("cpu.svg"), picture)
+    write_bytes(PAGE.with_name("compressed.svg"), trade_off(json.loads(COMPRESSED.read_text())))
 
 
 if __name__ == "__main__":

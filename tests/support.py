@@ -18,10 +18,12 @@ from torch.nn import functional
 from pidnet_deploy import Segmenter
 from pidnet_deploy.compiler.cpu.target import Target, host
 from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.models.named import PACKAGED_FILES
 from pidnet_deploy.models.network import normalise
 
 ROOT = Path(__file__).parent.parent
 CPU_BACKENDS = (["native"] if host().supported else []) + ["openvino", "onnxruntime"]
+PACKAGED_FILE = PACKAGED_FILES["camvid"][0]
 AVX2 = Target("haswell", "+avx,+avx2,+fma,+bmi2,+f16c")
 needs_native = pytest.mark.skipif(not host().supported, reason="needs AVX2")
 
@@ -117,9 +119,8 @@ def assert_sound_page(path, verdict, *texts, pictures=3):
         shown = page.inner_text("body")
         assert shown.startswith(verdict)
         assert [text for text in texts if text not in shown] == []
-        assert page.evaluate(
-            f"document.images.length >= {pictures} && [...document.images].every(i => i.naturalWidth)"
-        )
+        assert page.evaluate("document.images.length") >= pictures
+        assert page.evaluate("[...document.images].every(i => i.naturalWidth)")
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add(
         "--weights",
         metavar="W",
-        help="a checkpoint to start from, or cityscapes, imagenet, camvid or random",
+        help="a checkpoint to start from, or cityscapes, imagenet, camvid, camvid-fast or random",
     )
     add(
         "--classes",

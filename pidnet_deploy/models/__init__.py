@@ -26,7 +26,8 @@ def load_model(
     The logits are smaller than the images by `model.card.output_stride`.
 
     Args:
-        weights: A checkpoint, or one of the names "camvid", "cityscapes" and "random".
+        weights: A checkpoint, or one of the names "camvid", "camvid-fast", "cityscapes" and
+            "random".
         variant: Chooses among named weights. A checkpoint's own variant must agree with it.
         classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr during a download.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pidnet_deploy.artifacts.card import PACKAGED, RANDOM, Card, Weights
+from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, RANDOM, Card, Weights
 from pidnet_deploy.core import cache, locations
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.files import PathLike, as_path, atomic_writer, printable, read_bytes, sha256
@@ -14,9 +14,12 @@ from pidnet_deploy.core.progress import bar
 from pidnet_deploy.models.architecture import CUSTOM, Download
 from pidnet_deploy.models.registry import ARCHITECTURES, DEFAULT_VARIANT, find_variant
 
-PACKAGED_FILE = Path(__file__).with_name("camvid_s.safetensors")
+PACKAGED_FILES = {  # each with its variant
+    PACKAGED: (Path(__file__).with_name("camvid_s.safetensors"), DEFAULT_VARIANT),
+    PACKAGED_FAST: (Path(__file__).with_name("camvid_fast.safetensors"), CUSTOM),
+}
 DOWNLOADED = dict.fromkeys(name for each in ARCHITECTURES for name in each.downloads)
-NAMES = (PACKAGED, *DOWNLOADED, RANDOM)
+NAMES = (*PACKAGED_FILES, *DOWNLOADED, RANDOM)
 IN_MEMORY = "a model in memory"
 
 
@@ -37,14 +40,16 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
     if name == RANDOM:
         variant = find_variant(variant or DEFAULT_VARIANT).name
         return Source(Weights(RANDOM, sha256(f"{RANDOM} {variant}".encode())), variant, None, b"")
-    if name == PACKAGED:
-        if variant not in (None, DEFAULT_VARIANT):
+    if name in PACKAGED_FILES:
+        file, own = PACKAGED_FILES[name]
+        if variant not in (None, own):
+            kind = "a pruned network" if own == CUSTOM else f"{find_variant(own).title} only"
             raise PidnetError(
-                f"the packaged weights are {find_variant(DEFAULT_VARIANT).title} only; for the"
-                f" variant {variant}, pass --weights with a checkpoint, cityscapes or random"
+                f"the packaged weights {name} are {kind}; for the variant {variant}, pass --weights"
+                " with a checkpoint, cityscapes or random"
             )
-        data = read_bytes(PACKAGED_FILE)
-        return Source(Weights(PACKAGED, sha256(data)), variant, PACKAGED_FILE, data)
+        data = read_bytes(file)
+        return Source(Weights(name, sha256(data)), variant, file, data)
     if name in DOWNLOADED:
         preset = find_variant(variant or DEFAULT_VARIANT)
         if not (download := preset.architecture.downloads.get(name, {}).get(preset.name)):

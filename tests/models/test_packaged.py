@@ -12,9 +12,8 @@ import torch
 
 from pidnet_deploy import load_model
 from pidnet_deploy.evaluation.bench import bench
-from pidnet_deploy.models.named import PACKAGED_FILE
 from pidnet_deploy.training.recipe import resolve_recipe
-from tests.support import ROOT, command, refused
+from tests.support import PACKAGED_FILE, ROOT, command, refused
 
 
 @pytest.mark.no_gpu

@@ -20,9 +20,8 @@ from pidnet_deploy.artifacts.classes import read_classes
 from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.imaging.images import to_pixels
 from pidnet_deploy.imaging.scene import street_scene
-from pidnet_deploy.models.named import PACKAGED_FILE
 from pidnet_deploy.training.recipe import resolve_recipe
-from tests.support import python, refused, save
+from tests.support import PACKAGED_FILE, python, refused, save
 
 # The limit on processor time leaves a refusal one to two seconds, however busy the machine is.
 CAPPED = """

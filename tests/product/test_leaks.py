@@ -20,8 +20,7 @@ from pidnet_deploy.compiler.cpu.target import host
 from pidnet_deploy.core.addresses import public_part
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.imaging.scene import street_scene
-from pidnet_deploy.models.named import PACKAGED_FILE
-from tests.support import command, refused, save
+from tests.support import PACKAGED_FILE, command, refused, save
 
 SMALL = ["--size", "64x96"]
 

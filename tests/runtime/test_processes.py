@@ -22,9 +22,8 @@ import pytest
 from pidnet_deploy import PidnetError, Segmenter
 from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.imaging.scene import street_scene
-from pidnet_deploy.models.named import PACKAGED_FILE
 from tests.runtime import stride_four
-from tests.support import CPU_BACKENDS, needs_native, python
+from tests.support import CPU_BACKENDS, PACKAGED_FILE, needs_native, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and uses interval timers")
 IMAGES = [np.roll(street_scene((120, 160), seed), 40 * seed, 1) for seed in range(3)]
