@@ -137,14 +137,14 @@ def add_model_options(parser: Parser) -> None:
     )
 
 
-def add_weights_options(parser: Parser) -> None:
-    """Add the options that choose the weights to start from."""
-    parser.add_argument(
-        "--weights",
-        default=PACKAGED,
-        metavar="W",
-        help=f"a checkpoint, cityscapes, random or {PACKAGED} (the default: demonstration weights)",
-    )
+def add_weights_options(parser: Parser, *, several: bool = False) -> None:
+    """Add the options that choose the weights. With `several`, they are a list, or else None."""
+    text = f"a checkpoint, cityscapes, random or {PACKAGED} (the default: demonstration weights)"
+    if several:
+        text += "; or several, to choose among"
+        parser.add_argument("--weights", action="extend", nargs="+", metavar="W", help=text)
+    else:
+        parser.add_argument("--weights", default=PACKAGED, metavar="W", help=text)
     add_model_options(parser)
 
 

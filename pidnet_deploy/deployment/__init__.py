@@ -1,1 +1,1 @@
-"""`pidnet-deploy`: building every engine, and selecting the fastest inside an accuracy budget."""
+"""`pidnet-deploy`: building engines, and selecting one by an accuracy budget or a latency limit."""

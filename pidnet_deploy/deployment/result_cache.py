@@ -1,6 +1,7 @@
 """The files and measurements of earlier runs into a folder, which a later run reuses."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -11,7 +12,7 @@ import msgspec
 
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import read_bytes, sha256
+from pidnet_deploy.core.files import kind_of, output_path, read_bytes, sha256
 
 Value = TypeVar("Value")
 _log = logging.getLogger(__name__)
@@ -21,11 +22,15 @@ _RUNTIMES = ("tensorrt", "onnxruntime", "openvino", "torch", "triton", "numba", 
 class ResultCache:
     """Every key also covers this package's code, the runtimes' versions and the hardware.
 
-    With `fresh`, nothing is reused. `reports` are removed as soon as an engine changes.
+    With `fresh`, nothing is reused. `reports` are removed as soon as an engine changes. With
+    `staged`, new engines wait in a hidden folder, so that nothing changes until `publish`.
     """
 
-    def __init__(self, folder: Path, hardware: str, fresh: bool, reports: Sequence[Path]) -> None:
-        self._reports = reports
+    def __init__(
+        self, folder: Path, hardware: str, fresh: bool, reports: Sequence[Path], *, staged: bool
+    ) -> None:
+        self._reports, self._staged, self._stage = reports, staged, folder / ".staged"
+        self._waiting: dict[Path, Path] = {}  # each staged file, and where it belongs
         self._folder, self._fresh = folder / ".reuse", fresh
         installed = (f"{d.name} {d.version}".lower() for d in metadata.distributions())
         releases = sorted({text for text in installed if text.startswith(_RUNTIMES)})
@@ -61,20 +66,43 @@ class ResultCache:
         for entry, data in pending.items():
             cache.save(entry, data)
 
-    def build(self, paths: Sequence[Path], key: object, write: Callable[[], object]) -> None:
-        """Run `write` unless the files for this key are cached and unchanged."""
+    def build(self, paths: Sequence[Path], key: object, write: Callable[[Path], object]) -> Path:
+        """Run `write` unless the files for this key are cached and unchanged.
+
+        It is given the first file's path, which is also returned, and may be a staged one.
+        """
         entry = self._entry(([path.name for path in paths], key))
-        digest = None
-        with suppress(PidnetError):  # a file is missing
-            digest = None if self._fresh else _hash_files(paths)
-        if digest and cache.load(entry) == digest.encode():
+        places = [paths, [self._stage / path.name for path in paths]] if self._staged else [paths]
+        stored = None if self._fresh else cache.load(entry)
+        if stored and (files := next((p for p in places if _have_hash(p, stored)), None)):
             self.reused += 1
+            digest = stored.decode()
         else:
-            self._remove_reports()
+            files = places[-1]
+            if not self._staged:
+                self._remove_reports()
             _log.info("Making %s", paths[0])
-            write()
-            cache.save(entry, (digest := _hash_files(paths)).encode())
-        self.hashes[str(paths[0])] = digest
+            write(files[0])
+            cache.save(entry, (digest := _hash_files(files)).encode())
+        if files is not paths:
+            self._waiting.update(zip(files, paths, strict=True))
+        self.hashes[str(files[0])] = digest
+        return files[0]
+
+    def publish(self) -> dict[str, str]:
+        """Move this run's staged files into place, and drop all others. Return their new paths."""
+        for staged, path in self._waiting.items():
+            output_path(path, kind_of(staged))
+        for staged, path in self._waiting.items():
+            self._remove_reports()
+            try:
+                staged.replace(path)
+            except OSError as error:
+                raise PidnetError(f"cannot write {path}: {error.strerror}") from error
+        shutil.rmtree(self._stage, ignore_errors=True)
+        moved = {str(staged): str(path) for staged, path in self._waiting.items()}
+        self.hashes = {moved.get(file, file): digest for file, digest in self.hashes.items()}
+        return moved
 
     def remove_outdated(self, paths: Sequence[Path]) -> bool:
         """Remove another model's files. Keep them, and return False, if they are not a run's."""
@@ -96,6 +124,12 @@ class ResultCache:
 
     def _entry(self, key: object) -> Path:
         return self._folder / cache.entry("json", key, self._environment).name
+
+
+def _have_hash(paths: Sequence[Path], digest: bytes) -> bool:
+    with suppress(PidnetError):  # a file is missing
+        return _hash_files(paths).encode() == digest
+    return False
 
 
 def _hash_files(paths: Sequence[Path]) -> str:

@@ -22,11 +22,18 @@ class Point(NamedTuple):
     miou: float | None
     agreement: float
     kind: str  # its style: "chosen", "inside", "outside" or "baseline"
+    tail: float | None = None  # its p99, which is drawn as a whisker
 
 
-def scatter(points: Sequence[Point], floor: float | None, metric: str) -> Markup:
-    """Plot mIoU, or without labels agreement, against latency. `floor` is drawn as a line."""
-    times = [math.log10(point.latency) for point in points]
+def scatter(
+    points: Sequence[Point], floor: float | None, metric: str, limit: float | None = None
+) -> Markup:
+    """Plot mIoU, or without labels agreement, against latency.
+
+    `floor` is the least accuracy and `limit` the most latency. Each is drawn as a line.
+    """
+    spans = [limit, *(time for point in points for time in (point.latency, point.tail))]
+    times = [math.log10(time) for time in spans if time]
     fast, slow = min(times) - 0.12, max(times) + 0.12
     scores = [100 * point.agreement if point.miou is None else point.miou for point in points]
     shown = scores if floor is None else [*scores, floor]
@@ -43,7 +50,8 @@ def scatter(points: Sequence[Point], floor: float | None, metric: str) -> Markup
         return tag("line", x1=_LEFT, x2=_RIGHT, y1=y_of(score), y2=y_of(score), class_=kind)
 
     parts = []
-    for tick in _round_numbers(-3, 6, (1, 2, 5) if slow - fast > 0.8 else (1, 1.5, 2, 3, 5, 7)):
+    digits = (1, 2, 5) if slow - fast > 0.8 else (1, 1.5, 2, 3, 5, 7)
+    for tick in _round_numbers(-3, 6, (1,) if slow - fast > 2.5 else digits):
         if fast <= math.log10(tick) <= slow:
             x = x_of(tick)
             parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="grid"))
@@ -55,14 +63,26 @@ def scatter(points: Sequence[Point], floor: float | None, metric: str) -> Markup
     if floor is not None:
         parts.append(horizontal_line(floor, "budget"))
         parts.append(tag("text", "least allowed", x=_RIGHT, y=y_of(floor) + 15, class_="end"))
+    if limit is not None:
+        x = x_of(limit)
+        parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="budget limit"))
+        side, shift = ("end", -5) if x > (_LEFT + _RIGHT) / 2 else ("start", 5)
+        parts.append(tag("text", f"limit, {limit:g} ms", x=x + shift, y=_BOTTOM - 5, class_=side))
+    for point, score in zip(points, scores, strict=True):
+        if point.tail is not None:
+            path = f"M{x_of(point.latency)} {y_of(score)}H{x_of(point.tail)}m0 -4v8"
+            parts.append(tag("path", d=path, class_=f"tail {point.kind}"))
+    dots = []
     placed: list[tuple[int, int]] = []
     for point, score in zip(points, scores, strict=True):
         x, y = x_of(point.latency), y_of(score)
         positions = [(x, y + shift) for shift in (-10, 20, -25, 35)]
         free = (s for s in positions if all(math.dist(s, other) >= _LABEL_GAP for other in placed))
         placed.append(next(free, positions[0]))
-        parts.append(tag("circle", tag("title", point.title), cx=x, cy=y, r=6, class_=point.kind))
+        dot = tag("circle", tag("title", point.title), cx=x, cy=y, r=6, class_=point.kind)
+        dots.append((point.kind == "chosen", dot))
         parts.append(tag("text", point.label, x=x, y=placed[-1][1], class_="label"))
+    parts += [dot for _, dot in sorted(dots, key=lambda pair: pair[0])]  # the chosen one on top
     parts.append(tag("text", "latency, ms (log scale)", x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 6))
     parts.append(tag("text", metric, transform=f"translate(12 {_BOTTOM // 2}) rotate(-90)"))
     box, name = f"0 0 {_WIDTH} {_HEIGHT}", f"{metric} against latency"

@@ -94,15 +94,21 @@ def figure_tiles(figures: Mapping[str, object]) -> Markup:
     return tag("div", shown, class_="tiles")
 
 
-def trade_off(points: Sequence[Point], miou: float | None, gate: Gate, *more: Child) -> Markup:
+def trade_off(
+    points: Sequence[Point],
+    miou: float | None,
+    gate: Gate,
+    *more: Child,
+    max_latency: float | None = None,
+) -> Markup:
     """Plot engines. `miou` is the baseline's; without one, agreement takes its place."""
     if miou is None:
-        chart = scatter(points, 100 * gate.min_agreement or None, "pixels that agree, %")
+        least = 100 * gate.min_agreement or None
+        chart = scatter(points, least, "pixels that agree, %", max_latency)
         return section("Latency against agreement", tag("p", "mIoU needs labels."), chart, more)
     floor = miou - gate.max_miou_drop
-    return section(
-        "Latency against mIoU", scatter(points, floor if floor > 0 else None, "mIoU, %"), more
-    )
+    chart = scatter(points, floor if floor > 0 else None, "mIoU, %", max_latency)
+    return section("Latency against mIoU", chart, more)
 
 
 def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup]:

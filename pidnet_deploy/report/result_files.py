@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import read_bytes
+from pidnet_deploy.core.files import printable, read_bytes
 from pidnet_deploy.core.limits import MAX_TEXT_BYTES
 from pidnet_deploy.evaluation.results import DeployResult
 
@@ -29,24 +29,26 @@ def to_json(results: object) -> bytes:
 
 
 def without_folders(result: DeployResult, paths: Iterable[object]) -> DeployResult:
-    """Shorten these paths to their last part in every note, since users pass the files on."""
+    """Shorten these paths to their last part in notes and commands: users pass the files on."""
     names = {}
     for path in (Path(path) for path in paths if isinstance(path, str | os.PathLike)):
         name = os.path.basename(os.path.abspath(path))
         if len(path.parts) > 1:
             names[shlex.quote(str(path))], names[str(path)] = shlex.quote(name), name
-    if not names:
-        return result
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
 
     def shorten(text: str) -> str:
-        return re.sub(rf"(?<![\w./-])(?:{pattern})", lambda match: names[match[0]], text)
+        if names:
+            text = re.sub(rf"(?<![\w./-])(?:{pattern})", lambda match: names[match[0]], text)
+        return printable(text)
 
+    advice = result.compress
     return replace(
         result,
         candidates=[replace(one, note=shorten(one.note)) for one in result.candidates],
         notes=[*map(shorten, result.notes)],
         final=replace(result.final, notes=[*map(shorten, result.final.notes)]),
+        compress=advice and replace(advice, command=shorten(advice.command)),
     )
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pidnet_deploy.artifacts.card import format_size
 from pidnet_deploy.evaluation.comparison import Comparison
 from pidnet_deploy.evaluation.gate import Gate, format_interval
-from pidnet_deploy.evaluation.results import Candidate, Measurements, Report
+from pidnet_deploy.evaluation.results import ANY_DROP, Candidate, Measurements, Report
 
+NO_LIMITS = "nothing"
 PHASE_NAMES = {
     "preprocess": "pre-processing",
     "transfers": "transfers",
@@ -35,13 +36,13 @@ def describe_baseline(report: Report) -> str:
     return f"PyTorch FP32 on {other.device}{size}"
 
 
-def describe_candidate(candidate: Candidate) -> str:
+def describe_candidate(candidate: Candidate, *, with_weights: bool = False) -> str:
     """Name a candidate by all that sets it apart from the others."""
     text = f"{candidate.backend} on {candidate.device}, {candidate.precision.upper()}"
     text += f", {format_size(candidate.size)}"
     if candidate.backend == "tensorrt" and candidate.file:
         text += ", mask in the graph" if candidate.mask == "graph" else ", mask in our kernel"
-    return text
+    return f"{candidate.weights}: {text}" if with_weights else text
 
 
 def describe_gate(gate: Gate, result: Comparison) -> str:
@@ -54,14 +55,15 @@ def describe_gate(gate: Gate, result: Comparison) -> str:
     if gate.max_logit_error is not None and result.logit_error is not None:
         parts.append(f"each class's logits are within {100 * gate.max_logit_error:.3g}%")
     if result.miou_drop is not None:
-        named = "".join(f", {name} by {limit:g}" for name, limit in gate.max_class_drops.items())
-        parts.append(
-            f"mIoU drops by at most {gate.max_miou_drop:g}, a class's IoU by"
-            f" {gate.default_class_drop():g}{named}"
-        )
+        drops = [("mIoU", gate.max_miou_drop), ("a class's IoU", gate.default_class_drop())]
+        drops += gate.max_class_drops.items()
+        if limits := [(name, limit) for name, limit in drops if limit < ANY_DROP]:
+            (first, most), *others = limits
+            named = "".join(f", {name} by {limit:g}" for name, limit in others)
+            parts.append(f"{first} drops by at most {most:g}{named}")
         if gate.min_miou is not None:
             parts.append(f"mIoU is at least {gate.min_miou:g}")
-    return "; ".join(parts) or "nothing"
+    return "; ".join(parts) or NO_LIMITS
 
 
 def verdict(report: Report) -> str:

@@ -1,0 +1,99 @@
+"""The `pidnet-compress` command that would bring an engine under the latency limit."""
+
+import math
+import os
+import shlex
+from itertools import count
+from pathlib import Path
+
+from pidnet_deploy.artifacts.card import format_size
+from pidnet_deploy.artifacts.classes import ClassList
+from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import PathLike
+from pidnet_deploy.data.reader import training_splits
+from pidnet_deploy.deployment.choice import needed_speedup
+from pidnet_deploy.deployment.goal import Goal
+from pidnet_deploy.deployment.weights import Model
+from pidnet_deploy.evaluation.gate import Gate
+from pidnet_deploy.evaluation.results import Candidate, CompressAdvice
+from pidnet_deploy.report.deploy import class_drop_arguments
+
+_MAX_SPEEDUP = 100  # that pidnet-compress takes
+_HARD_SPEEDUP = 4
+
+
+def unused_folder(parent: Path) -> Path:
+    """Return a folder for the compression, which refuses one that holds an earlier run."""
+    names = ("compressed" if n == 1 else f"compressed_{n}" for n in count(1))
+    return next(parent / name for name in names if not os.path.lexists(parent / name))
+
+
+def compress_advice(
+    candidate: Candidate,
+    model: Model,
+    goal: Goal,
+    gate: Gate,
+    folder: Path,
+    *,
+    data: PathLike | None,
+    against: PathLike | None,
+    variant: str | None,
+    classes: ClassList | None,
+    threads: int | None,
+) -> CompressAdvice:
+    """Write the command. Where this run lacks one of its inputs, a note says what to fill in."""
+    assert goal.max_latency is not None
+    notes, budget, weights = [], goal.budget, model.source
+    needed = needed_speedup(candidate, goal.max_latency)
+    speedup = math.ceil(100 * min(needed, _MAX_SPEEDUP)) / 100
+    if needed > _HARD_SPEEDUP:
+        gain = f"{speedup:g}x" if needed <= _MAX_SPEEDUP else f"over {_MAX_SPEEDUP}x"
+        notes.append(
+            f"this needs {gain}, and pruning seldom keeps the accuracy past {_HARD_SPEEDUP}x;"
+            " a higher limit, a smaller --size or faster hardware may serve better"
+        )
+    if model.card.weights.random:
+        weights = "YOUR_WEIGHTS"
+        notes.append(f"random weights cannot be compressed, so put trained ones for {weights}")
+    if not _can_train_on(data):
+        data = "YOUR_IMAGES"
+        notes.append(f"it trains on your own images, so put a folder of them for {data}")
+    if classes is not None and not isinstance(classes, str | os.PathLike):
+        classes = "YOUR_CLASSES"
+        notes.append(f"put a file with one class a line for {classes}")
+    options = [
+        ("--weights", _path(weights)),
+        ("--data", _path(data)),
+        ("--speedup", f"{speedup:g}"),
+        ("--size", format_size(candidate.size)),
+        ("--backend", candidate.backend),
+        ("--precision", candidate.precision),
+        ("--device", candidate.device),
+        ("--threads", threads),
+        ("--variant", variant),
+        ("--classes", _path(classes)),
+        ("--against", _path(against)),
+        ("--max-miou-drop", budget.max_miou_drop),
+        *(("--max-class-drop", drop) for drop in class_drop_arguments(gate)),
+        ("--min-miou", budget.min_miou),
+        ("--min-agreement", budget.min_agreement),
+        ("-o", _path(folder)),
+    ]
+    words = [str(word) for pair in options if pair[1] is not None for word in pair]
+    return CompressAdvice(shlex.join(["pidnet-compress", *words]), candidate, speedup, notes)
+
+
+def _can_train_on(data: PathLike | None) -> bool:
+    try:
+        return data is not None and bool(training_splits(Path(data), need_labels=False))
+    except PidnetError:  # such as a single image
+        return False
+
+
+def _path(value: PathLike | None) -> str | None:
+    """Write a path so that it is read neither as an option nor as a built-in name."""
+    if value is None:
+        return None
+    text = str(Path(value))
+    is_local_file = value != text and os.sep not in text  # as `./camvid` is
+    return f"./{text}" if text.startswith("-") or is_local_file else text
