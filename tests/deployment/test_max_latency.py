@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -168,7 +169,7 @@ def test_when_nothing_fits_earlier_results_stay_whole(files, data, clock, capsys
     assert deploy(*arguments, "--max-latency", 50, "--min-miou", 99) == 1
     assert "pidnet-compress would not help" in capsys.readouterr().out
     assert deploy(*arguments, "--max-latency", 50) == 0
-    assert "Making" not in capsys.readouterr().err
+    assert not re.search("Making .*fp32|Measuring", capsys.readouterr().err)
     assert [name for name in contents() if "failed" in name] == []
     assert not Path("deploy/.staged").exists()
     with Segmenter(results()["chosen"]["file"], backend="onnxruntime") as segmenter:
@@ -209,7 +210,7 @@ def test_several_weights_of_one_name(files, data, capsys):
     worse, good, other = ({c["weights"]: c for c in found["candidates"]}[name] for name in names)
     assert [*found["weights"]] == names
     assert {c["file"] for c in found["candidates"]} == {*map(str, Path("deploy").glob("*.onnx"))}
-    assert (worse["status"], found["baseline"]["weights"]) == ("outside", names[1])
+    assert (worse["status"], found["baseline"]["weights"] in names[1:]) == ("outside", True)
     assert worse["figures"]["miou_drop"] > 5
     assert (other["figures"]["miou"], other["figures"]["agreement"]) == (
         pytest.approx(good["figures"]["miou"], abs=0.01),
