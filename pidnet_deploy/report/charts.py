@@ -10,7 +10,8 @@ from pidnet_deploy.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT = 440, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 426, 10, 238
-_LABEL_GAP = 15
+_LABEL_GAP = 14
+_LABEL_SHIFTS = (0, -10), (0, 20), (-15, 5), (11, -7), (11, 17), (0, -25), (0, 35)
 
 
 class Point(NamedTuple):
@@ -68,21 +69,16 @@ def scatter(
         parts.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="budget limit"))
         side, shift = ("end", -5) if x > (_LEFT + _RIGHT) / 2 else ("start", 5)
         parts.append(tag("text", f"limit, {limit:g} ms", x=x + shift, y=_BOTTOM - 5, class_=side))
-    for point, score in zip(points, scores, strict=True):
+    dots = [(x_of(point.latency), y_of(score)) for point, score in zip(points, scores, strict=True)]
+    drawn = sorted(zip(points, dots, strict=True), key=lambda pair: pair[0].kind == "chosen")
+    for point, (x, y) in drawn:
         if point.tail is not None:
-            path = f"M{x_of(point.latency)} {y_of(score)}H{x_of(point.tail)}m0 -4v8"
+            path = f"M{x} {y}H{x_of(point.tail)}m0 -4v8"
             parts.append(tag("path", d=path, class_=f"tail {point.kind}"))
-    dots = []
-    placed: list[tuple[int, int]] = []
-    for point, score in zip(points, scores, strict=True):
-        x, y = x_of(point.latency), y_of(score)
-        positions = [(x, y + shift) for shift in (-10, 20, -25, 35)]
-        free = (s for s in positions if all(math.dist(s, other) >= _LABEL_GAP for other in placed))
-        placed.append(next(free, positions[0]))
-        dot = tag("circle", tag("title", point.title), cx=x, cy=y, r=6, class_=point.kind)
-        dots.append((point.kind == "chosen", dot))
-        parts.append(tag("text", point.label, x=x, y=placed[-1][1], class_="label"))
-    parts += [dot for _, dot in sorted(dots, key=lambda pair: pair[0])]  # the chosen one on top
+    for point, (x, y) in drawn:
+        parts.append(tag("circle", tag("title", point.title), cx=x, cy=y, r=6, class_=point.kind))
+    for point, (x, y) in zip(points, _label_positions(dots), strict=True):
+        parts.append(tag("text", point.label, x=x, y=y, class_="label"))
     parts.append(tag("text", "latency, ms (log scale)", x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 6))
     parts.append(tag("text", metric, transform=f"translate(12 {_BOTTOM // 2}) rotate(-90)"))
     box, name = f"0 0 {_WIDTH} {_HEIGHT}", f"{metric} against latency"
@@ -110,6 +106,16 @@ def legend(card: Card, css_class: str) -> bytes:
         ' font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="white"/>'
         f"{''.join(rows)}</svg>\n"
     ).encode()
+
+
+def _label_positions(dots: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Place each dot's label at the nearest spot that is clear of dots and other labels."""
+    taken = [(x, y + 5) for x, y in dots]  # a label's position is its foot, not its centre
+    for x, y in dots:
+        spots = [(x + right, y + down) for right, down in _LABEL_SHIFTS]
+        free = (s for s in spots if all(math.dist(s, other) >= _LABEL_GAP for other in taken))
+        taken.append(next(free, spots[0]))
+    return taken[len(dots) :]
 
 
 def _round_numbers(low_power: int, high_power: int, digits: Sequence[float]) -> list[float]:

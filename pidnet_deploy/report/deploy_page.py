@@ -31,8 +31,12 @@ def deploy_page(result: DeployResult, worst: Sequence[Difference]) -> bytes:
     warnings = (tag("p", f"Warning: {text}.", class_="warning") for text in deploy.warnings(result))
     method = _METHOD.format(aim) + (_FIDELITY if result.trades_accuracy() else "")
     facts = page.facts({**deploy.setting(result), "Choosing": method + (_TAIL if limited else "")})
-    sections = [_candidates_section(result), page.details(result.final, worst, facts)]
-    opening = [warnings, opening, page.notes(result.notes)]
+    opening, notes = [warnings, opening], page.notes(result.notes)
+    sections: list[Child] = [_candidates_section(result), page.details(result.final, worst, facts)]
+    if limited:  # the warnings are on top, and the chart is what the reader came for
+        sections.insert(1, notes)
+    else:
+        opening.append(notes)
     return page.document(result.card, result.passed, headline, opening, sections)
 
 
