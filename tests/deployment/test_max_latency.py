@@ -235,3 +235,11 @@ def test_mistakes_are_refused_before_the_work(files, data, capsys):
     assert "cannot follow both" in refused(capsys, "deploy", *both, "--data", "own")
     with pytest.raises(PidnetError, match="1 to 16 weights"):
         run.deploy([])
+
+
+def test_with_no_labels_the_first_weights_or_against_is_the_baseline(files):
+    weights, options = [files["good"], files["worse"]], {"sizes": [TOP], "device": "cpu"}
+    result = run.deploy(weights, max_latency=99, **options)
+    assert result.chosen.weights == result.baseline.weights == "best.safetensors #1"
+    result = run.deploy(weights, max_latency=99, against=files["worse"], **options)
+    assert (result.chosen.weights, result.final.agreement > 0.999) == ("best.safetensors #2", True)
