@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, get_args
 
-from pidnet_deploy.artifacts.card import PACKAGED, Precision
+from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.models.registry import preset_names
@@ -139,9 +139,10 @@ def add_model_options(parser: Parser) -> None:
 
 def add_weights_options(parser: Parser, *, several: bool = False) -> None:
     """Add the options that choose the weights. With `several`, they are a list, or else None."""
-    text = f"a checkpoint, cityscapes, random or {PACKAGED} (the default: demonstration weights)"
+    text = f"a checkpoint, cityscapes, random, {PACKAGED_FAST} or {PACKAGED} (the default)"
+    text += "; the last two are demonstration weights"
     if several:
-        text += "; or several, to choose among"
+        text += ". Give several to choose among them"
         parser.add_argument("--weights", action="extend", nargs="+", metavar="W", help=text)
     else:
         parser.add_argument("--weights", default=PACKAGED, metavar="W", help=text)

@@ -15,7 +15,7 @@ from pidnet_deploy.runtime.select import BACKENDS
 DEFAULT_MINUTES = 30.0
 DEFAULT_MIOU_DROP = 1.5
 DEFAULT_AGREEMENT = 0.95  # without labels
-_MAX_SPEEDUP = 100
+MAX_SPEEDUP = 100
 _MAX_MINUTES = 60 * 24 * 30
 
 
@@ -39,9 +39,9 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.speedup is not None and not _above(self.speedup, 1, _MAX_SPEEDUP):
+        if self.speedup is not None and not _above(self.speedup, 1, MAX_SPEEDUP):
             raise PidnetError(
-                f"--speedup is a ratio above 1 and up to {_MAX_SPEEDUP}, such as 2 for half the"
+                f"--speedup is a ratio above 1 and up to {MAX_SPEEDUP}, such as 2 for half the"
                 f" latency, not {self.speedup}"
             )
         if self.minutes is not None and not _above(self.minutes, 0, _MAX_MINUTES):

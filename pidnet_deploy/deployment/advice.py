@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pidnet_deploy.artifacts.card import format_size
 from pidnet_deploy.artifacts.classes import ClassList
+from pidnet_deploy.compression.settings import MAX_SPEEDUP
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.data.reader import training_splits
@@ -18,7 +19,6 @@ from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.results import Candidate, CompressAdvice
 from pidnet_deploy.report.deploy import class_drop_arguments
 
-_MAX_SPEEDUP = 100  # that pidnet-compress takes
 _HARD_SPEEDUP = 4
 
 
@@ -45,9 +45,9 @@ def compress_advice(
     assert goal.max_latency is not None
     notes, budget, weights = [], goal.budget, model.source
     needed = needed_speedup(candidate, goal.max_latency)
-    speedup = math.ceil(100 * min(needed, _MAX_SPEEDUP)) / 100
+    speedup = math.ceil(100 * min(needed, MAX_SPEEDUP)) / 100
     if needed > _HARD_SPEEDUP:
-        gain = f"{speedup:g}x" if needed <= _MAX_SPEEDUP else f"over {_MAX_SPEEDUP}x"
+        gain = f"{speedup:g}x" if needed <= MAX_SPEEDUP else f"over {MAX_SPEEDUP}x"
         notes.append(
             f"this needs {gain}, and pruning seldom keeps the accuracy past {_HARD_SPEEDUP}x;"
             " a higher limit, a smaller --size or faster hardware may serve better"
