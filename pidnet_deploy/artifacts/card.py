@@ -143,6 +143,14 @@ class Card(Struct, frozen=True, kw_only=True):
         plan = self.plan and replace(self.plan, onnx=PurePath(self.plan.onnx).name)
         return replace(self, weights=self.weights.without_folders(), plan=plan)
 
+    def lineage(self) -> dict[str, bool]:
+        """Return what the recipe of weights that are made from these must record, for `notice`."""
+        recipe = self.recipe or {}
+        started = str(recipe.get("weights")).lower() in PACKAGED_NAMES or recipe.get(
+            "from_packaged"
+        )
+        return {"from_packaged": True} if self.weights.packaged or started else {}
+
     def notice(self) -> str | None:
         """Return what a user must know before shipping these weights."""
         if self.weights.packaged:
@@ -151,7 +159,7 @@ class Card(Struct, frozen=True, kw_only=True):
                 " (CC BY-NC 4.0).\nPass --weights cityscapes to download the authors' Cityscapes"
                 " weights, or train your own with pidnet-train."
             )
-        if self.recipe and str(self.recipe.get("weights")).lower() in PACKAGED_NAMES:
+        if self.lineage():
             return "These weights started from the packaged ones, whose data is non-commercial."
         return None
 

@@ -68,10 +68,13 @@ def _compress(arguments: Namespace) -> int:
         print(f"Next: pidnet-deploy --weights {weights} --data {data}")
     else:
         longer = f"add --resume --minutes {math.ceil(3 * result.minutes)} to train for longer"
-        if result.speedup < (result.wanted_speedup or 1):
-            print("Next: ask for a lower --speedup, or time at a larger --size, with another -o")
+        lower = "ask for a lower --speedup with another -o"
+        if result.wanted_speedup is None:
+            print(f"Next: {longer}, or also allow a larger loss")
+        elif result.speedup < result.wanted_speedup and result.best.recovered:
+            print(f"Next: {lower}")
         else:
-            print(f"Next: {longer}, or ask for less with another -o")
+            print(f"Next: {longer}, or {lower}")
     return 0 if result.passed else 1
 
 

@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Size, Weights
 from pidnet_deploy.compression.images import Images
 from pidnet_deploy.compression.settings import Settings
+from pidnet_deploy.core.devices import parse_device
 from pidnet_deploy.data.dataset import evenly_spaced
 from pidnet_deploy.evaluation.comparison import compare
 from pidnet_deploy.evaluation.compression_results import Footprint, Trial
@@ -20,6 +20,7 @@ from pidnet_deploy.export import export_onnx
 from pidnet_deploy.export.engines import build_engine
 from pidnet_deploy.models import save_model
 from pidnet_deploy.models.network import Network
+from pidnet_deploy.runtime.gpu.driver import open_gpu
 from pidnet_deploy.runtime.segmenter import Segmenter
 
 _SECONDS = 1.5  # for timing each network
@@ -32,10 +33,18 @@ class Judge:
     """Holds the original network open, and the baseline's masks, until `stack` closes."""
 
     def __init__(
-        self, original: Network, images: Images, size: Size, settings: Settings, stack: ExitStack
+        self,
+        original: Network,
+        images: Images,
+        size: Size,
+        settings: Settings,
+        folder: Path,
+        stack: ExitStack,
     ) -> None:
         self._settings, self._size = settings, size
-        self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="pidnet-compress-")))
+        self._folder = folder
+        if settings.backend == "tensorrt":  # a plan can be built with no GPU, but not timed
+            open_gpu(parse_device(settings.device or 0) or 0)
         train = images.train
         self._calibration = train.subset(evenly_spaced(train.samples, _CALIBRATION_IMAGES))
         self._examples = EvalSet(images.held_out, original.card, size, _DECODED_BYTES)

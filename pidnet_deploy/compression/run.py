@@ -31,13 +31,14 @@ from pidnet_deploy.models import load_model
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.report.compress import compress_page
 from pidnet_deploy.report.result_files import to_json
+from pidnet_deploy.report.summaries import counted
 from pidnet_deploy.runtime.gpu.driver import OUT_OF_MEMORY
 from pidnet_deploy.training.distillation import Distillation
 from pidnet_deploy.training.distributed import Distributed, init_distributed
 
 _log = logging.getLogger(__name__)
 _BAR = "{l_bar}{bar}| {n} of {total} s{postfix}"
-_BUSY = "the machine was busy during the timing, so the speed-up may be off"
+_FEW_IMAGES = 10
 
 
 def run(
@@ -70,7 +71,7 @@ def _compress(
     size = settings.size or card.size or images.usual_size
     names = EvalSet(images.held_out, card, size).names
     criteria = Criteria.of(settings, names, images.held_out.labelled)
-    original = pruning.rebuild(_pruned_card(card, settings, size), loaded.state_dict())
+    original = pruning.rebuild(_pruned_card(card, size), loaded.state_dict())
     recipe = recovery_recipe(card.weights.name, size, settings.seed, dist)
     samples, rare = images.train.samples, images.rare_classes
     task = Distillation(original, samples, images.reader, rare, size, recipe, dist.device)
@@ -78,7 +79,7 @@ def _compress(
 
     with ExitStack() as stack:
         dist.on_rank0(lambda: folder.lock(stack, resume))
-        inputs = _inputs(settings, card, images, criteria, size)
+        inputs = _inputs(settings, card, images, size)
         saved = dist.on_rank0(lambda: folder.read_state(CompressState))
         if resume and not saved:
             _log.warning("%s holds no run to resume, so a new one starts.", folder.path)
@@ -93,7 +94,7 @@ def _compress(
 
         def open_judge() -> float:
             began = clock()
-            judges.append(Judge(original, images, size, settings, stack))
+            judges.append(Judge(original, images, size, settings, folder.scratch(stack), stack))
             return clock() - began
 
         state.trial_seconds = max(state.trial_seconds, dist.on_rank0(open_judge))  # a first guess
@@ -131,14 +132,20 @@ def _report(
     folder: CompressFolder,
 ) -> CompressResult:
     """Write results.json and report.html. `card` and `original` are of the unpruned network."""
-    best, pruned = criteria.best(state.trials), load_model(folder.best).card
+    best, pruned = state.trials[state.best], load_model(folder.best).card
     failures = criteria.failures(best)
     notes = criteria.gate.notes(best.comparison, needs_proof=criteria.needs_proof)
+    if failures and (count := len(images.held_out.samples)) < _FEW_IMAGES:
+        notes.append(f"it was judged on only {counted(count, 'image')}, so the scores are noisy")
+    if not best.recovered:
+        notes.append("this network had no recovery after its pruning; give it more --minutes")
+    if best.latency_ms.busy:
+        notes.append("the machine was busy during the timing, so the speed-up may be off")
     assert pruned.size
     result = CompressResult(
         passed=not failures,
         failures=failures,
-        notes=[*notes, _BUSY] if best.latency_ms.busy else notes,
+        notes=notes,
         file=folder.best.name,
         card=pruned.without_folders(),
         speedup=best.speedup,
@@ -160,25 +167,19 @@ def _report(
     return replace(result, file=os.fspath(folder.best))
 
 
-def _pruned_card(card: Card, settings: Settings, size: Size) -> Card:
-    """Add the compression to the recipe. That of packaged weights also names them, for `notice`."""
-    recipe = dict(card.recipe or {})
-    if card.weights.packaged:
-        recipe["weights"] = card.weights.name
-    recipe["compressed_from"] = {"name": card.weights.name, "sha256": card.weights.sha256}
-    return replace(card, size=size, recipe=recipe)
+def _pruned_card(card: Card, size: Size) -> Card:
+    origin = {"compressed_from": {"name": card.weights.name, "sha256": card.weights.sha256}}
+    return replace(card, size=size, recipe=(card.recipe or {}) | origin | card.lineage())
 
 
-def _inputs(
-    settings: Settings, card: Card, images: Images, criteria: Criteria, size: Size
-) -> dict[str, Any]:
+def _inputs(settings: Settings, card: Card, images: Images, size: Size) -> dict[str, Any]:
     """Return what a resumed run may not change. Each key ends the error for its change."""
     against = None if settings.against is None else locate(settings.against).weights.sha256
     inputs = {
         "other weights": card.weights.sha256,
         "other data or other classes": [images.fingerprint, card.classes],
         "another --speedup": settings.speedup,
-        "other limits on accuracy": [criteria.gate, criteria.needs_proof, against],
+        "another --against": against,
         "another --size": format_size(size),
         "another --backend or --precision": [settings.backend, settings.precision],
         "another --seed": settings.seed,

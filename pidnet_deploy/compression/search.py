@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 # On the speed-up, so that it holds when it is measured again: the aim, and what is accepted.
 _MARGIN, _LEAST_MARGIN = 1.035, 1.02
 _PRUNING_SHARE = 0.25  # of a stage's time
+_OVERSHOOT = 1.08  # past the aim; the last round is then repeated with a smaller cut
+_LEAST_RECOVERY = 0.25  # of a stage's time
 _ROUND_SECONDS = 8  # at least, where the time allows
 _SMALLEST_CUT = 0.06  # of the cost, in one round
 _IMPORTANCE_SHARE = 0.25  # of a round's time
@@ -77,6 +79,7 @@ class Search:
             if self._now() + self._reserve(trials=2) > 60 * minutes:
                 state.stages_left = 0
             self._checkpoint()
+        self.bar.desc, self.bar.n, self.bar.postfix = "Done", self.bar.total, None
         self.dist.on_rank0(self._write_best)  # a kill may have come before it was written
 
     def _plan(self, minutes: float) -> None:
@@ -87,7 +90,8 @@ class Search:
             stage.end = now + left / (state.stages_left + 1)
         elif left > self._reserve(trials=1) or not state.trials:
             fewest, most = (1, 1) if self.criteria.speedup else _SEARCH_STAGES
-            state.stages_left = min(max(round(left / 60 / _MINUTES_PER_STAGE), fewest), most)
+            stages = min(max(round(left / 60 / _MINUTES_PER_STAGE), fewest), most)
+            state.stages_left = max(min(stages, int(left / self._reserve(trials=3))), 1)
         else:
             state.stages_left = 0
 
@@ -96,7 +100,7 @@ class Search:
         state, model, reached = self.state, self.original, 1.0
         origins = {path: path for path in pruning.conv_widths(model)}
         if self._best:
-            best = self.criteria.best(state.trials)
+            best = state.trials[state.best]
             if self.criteria.speedup or not self.criteria.failures(best):
                 model, origins, reached = self._best, state.best_origins, best.speedup
         speedup, now = self.criteria.next_speedup(state.trials), self._now()
@@ -117,33 +121,41 @@ class Search:
     def _prune(self, stage: Stage, model: Network) -> Network:
         """Prune until the stage's speed-up is measured, or nothing more can go, or time is up."""
         self.bar.desc = f"Pruning to {stage.speedup:.2f}x"
-        seconds = _PRUNING_SHARE * max(stage.end - stage.start, 0)
-        whole_cut = math.log(stage.start_cost / stage.target_cost)
+        length = max(stage.end - stage.start, 0)
+        seconds, whole_cut = _PRUNING_SHARE * length, math.log(stage.start_cost / stage.target_cost)
         rounds = max(min(int(seconds / _ROUND_SECONDS), round(whole_cut / _SMALLEST_CUT)), 1)
         while True:
-            before, began = self._cost(model), self._now()
-            last_start = stage.end - self._reserve(trials=2)  # of a trial before the final one
-            share = 0 if began > last_start else math.exp(-whole_cut / rounds)
-            target = max(before * share, stage.target_cost)
+            previous, origins, began = model, stage.origins, self._now()
+            deadline = stage.end - self._reserve(trials=2) - _LEAST_RECOVERY * length
+            share = 0 if began > deadline else math.exp(-whole_cut / rounds)
+            target = max(self._cost(model) * share, stage.target_cost)
             until = began + _IMPORTANCE_SHARE * seconds / rounds
             model = self.student.prune(model, stage, target, until)
             if (cost := self._cost(model)) > target:
                 _log.info("Nothing more can be pruned.")
                 return model
-            if began > last_start:
+            # A search takes whichever speed-up the estimate gives.
+            if cost <= stage.target_cost and (began > deadline or not self.criteria.speedup):
                 return model
-            until = min(began + seconds / rounds, last_start)
+            until = min(began + seconds / rounds, deadline)
             model = self.student.distil(model, stage, until, self._save, {})
             if cost <= stage.target_cost:
                 reached, wanted = self._trial(stage, model).speedup, stage.speedup * _MARGIN
-                if reached >= stage.speedup * _LEAST_MARGIN:
+                overshot = reached > wanted * _OVERSHOOT and not stage.backed_off
+                if reached >= stage.speedup * _LEAST_MARGIN and not overshot:
+                    return model
+                if overshot and self._now() > deadline:  # no time to measure a smaller cut
                     return model
                 stage.target_cost = next_target(self._original_cost, cost, reached, wanted)
+                stage.target_cost = min(stage.target_cost, 0.99 * stage.start_cost)
+                if overshot:
+                    model, stage.origins, stage.backed_off = previous, origins, True
+                _log.info("Undoing the last round." if overshot else "Pruning further.")
             self._checkpoint(model)
 
     def _trial(self, stage: Stage, model: Network) -> Trial:
         """Measure a network, and keep it if it is the best so far."""
-        state, began, recovered = self.state, self._now(), stage.recovery_start is not None
+        state, began, recovered = self.state, self._now(), stage.step > 0
 
         def measure() -> Trial:
             assert self.judge
@@ -154,8 +166,9 @@ class Search:
         state.trial_seconds = max(state.trial_seconds, self._now() - began)
         self.bar.clear()
         _log.info("%s.", describe_trial(trial))
-        if self.criteria.best(state.trials) is trial:
+        if self.criteria.best([state.trials[state.best], trial]) is trial:
             self._best, state.best_origins = model, stage.origins
+            state.best = len(state.trials) - 1
         return trial
 
     def _reserve(self, trials: int) -> float:
@@ -192,4 +205,6 @@ def next_target(original_cost: int, cost: int, reached: float, wanted: float) ->
     """Estimate the cost that gives the wanted speed-up, if latency is linear in the cost."""
     slope = max(1 - 1 / reached, 1e-3) / (original_cost - cost)
     estimate = cost - (1 / reached - 1 / wanted) / slope
+    if reached > wanted:
+        return min(estimate, cost * reached / wanted)
     return min(max(estimate, cost * (reached / wanted) ** 2), 0.98 * cost)

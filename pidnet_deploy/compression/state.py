@@ -1,7 +1,10 @@
 """A run's folder, and the state from which `--resume` continues."""
 
+import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from msgspec import Struct, field
@@ -9,6 +12,8 @@ from msgspec import Struct, field
 from pidnet_deploy.evaluation.compression_results import Trial
 from pidnet_deploy.report.result_files import check_replaceable
 from pidnet_deploy.training.folder import RunFolder, SavedState
+
+_SCRATCH = ".pidnet-trials-"
 
 
 class Stage(Struct):
@@ -20,6 +25,7 @@ class Stage(Struct):
     start_cost: int
     target_cost: float
     origins: dict[str, str]  # the path that each conv has in the original network
+    backed_off: bool = False  # after pruning too far
     recovery_start: float | None = None  # None while it prunes
     step: int = 0  # of the recovery
 
@@ -36,6 +42,7 @@ class CompressState(SavedState):
     rounds: int = 0  # of training, each with its own seed
     images_seen: int = 0
     trials: list[Trial] = field(default_factory=list)
+    best: int = 0  # the trial whose network is kept
     best_origins: dict[str, str] = field(default_factory=dict)
 
 
@@ -45,6 +52,12 @@ class CompressFolder(RunFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.report, self.results = path / "report.html", path / "results.json"
+
+    def scratch(self, stack: ExitStack) -> Path:
+        """Return a folder for files that last until the stack closes. Call it with the lock."""
+        for leftover in self.path.glob(f"{_SCRATCH}*"):  # of a run that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        return Path(stack.enter_context(TemporaryDirectory(prefix=_SCRATCH, dir=self.path)))
 
     def check_reports(self) -> None:
         for file in (self.report, self.results):

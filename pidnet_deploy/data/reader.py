@@ -10,6 +10,7 @@ from pidnet_deploy.data.formats import image_folder, list_files, pascal_voc, spl
 from pidnet_deploy.data.masks import looks_like_a_mask
 from pidnet_deploy.imaging.images import SUFFIXES
 
+HELD_OUT = "held out"  # the split that is taken from the training images, where there is no other
 # To add a format, add its module here. Where two find the same split, the earlier one wins.
 _FORMATS = (list_files, pascal_voc, split_folders)
 
@@ -80,5 +81,5 @@ def training_splits(root: Path, *, need_labels: bool = True) -> tuple[Dataset, D
         raise PidnetError(f"{root} has one image; training needs another to validate on")
     # One block: neighbouring video frames are so alike that a random share would inflate the score.
     cut = -max(len(train.samples) // 10, 1)
-    held_out = replace(train, split="held out", samples=train.samples[cut:])
+    held_out = replace(train, split=HELD_OUT, samples=train.samples[cut:])
     return train.subset(train.samples[:cut]), held_out

@@ -11,7 +11,8 @@ from pidnet_deploy.artifacts.classes import ClassList
 from pidnet_deploy.compression.settings import MAX_SPEEDUP
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike
-from pidnet_deploy.data.reader import training_splits
+from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.reader import HELD_OUT, training_splits
 from pidnet_deploy.deployment.choice import needed_speedup
 from pidnet_deploy.deployment.goal import Goal
 from pidnet_deploy.deployment.weights import Model
@@ -55,7 +56,12 @@ def compress_advice(
     if model.card.weights.random:
         weights = "YOUR_WEIGHTS"
         notes.append(f"random weights cannot be compressed, so put trained ones for {weights}")
-    if not _can_train_on(data):
+    if (held_out := _held_out(data)) and held_out.split == HELD_OUT:
+        notes.append(
+            "this data has no val split, so that command trains on images that this one scores;"
+            " give it other images, or the next score here will be inflated"
+        )
+    if not held_out:
         data = "YOUR_IMAGES"
         notes.append(f"it trains on your own images, so put a folder of them for {data}")
     if classes is not None and not isinstance(classes, str | os.PathLike):
@@ -83,11 +89,12 @@ def compress_advice(
     return CompressAdvice(shlex.join(["pidnet-compress", *words]), candidate, speedup, notes)
 
 
-def _can_train_on(data: PathLike | None) -> bool:
+def _held_out(data: PathLike | None) -> Dataset | None:
+    """Return the images that compression would judge on, if it can use this data."""
     try:
-        return data is not None and bool(training_splits(Path(data), need_labels=False))
+        return None if data is None else training_splits(Path(data), need_labels=False)[1]
     except PidnetError:  # such as a single image
-        return False
+        return None
 
 
 def _path(value: PathLike | None) -> str | None:

@@ -8,9 +8,13 @@ from pidnet_deploy.evaluation.gate import format_interval
 from pidnet_deploy.report import page, wording
 from pidnet_deploy.report.charts import Point, stacked_bar
 from pidnet_deploy.report.markup import Child, Markup, table, tag
+from pidnet_deploy.report.summaries import counted
 from pidnet_deploy.report.wording import number
 
 _HEADINGS = ("Network", "p50, ms", "Speed-up", "GMAC", "mIoU", "Agreement", "")
+_SMALL_CLASSES = (
+    "The default limits allow every class a few pixels more, so a tiny one cannot fail."
+)
 _METHOD = (
     "Channels and residual blocks are removed in rounds, by their Fisher information for the time"
     " that they take. The network then learns the original's logits again. Each pruned network is"
@@ -59,16 +63,17 @@ def compress_page(result: CompressResult, failures: Callable[[Trial], list[str]]
         f"of pixels agree with {_baseline(result)}": f"{comparison.agreement:.2%}",
     }
     missed = tag("p", f"{'; '.join(result.failures).capitalize()}.") if result.failures else None
-    machine = result.machine
+    machine, threads = result.machine, counted(best.threads, "thread")
     facts = _setting(result) | {
         "Training": f"{result.minutes:.1f} minutes, {result.images_seen:,} crops",
-        "Machine": f"{machine.hardware()}, {machine.system}; {best.threads} threads used",
+        "Machine": f"{machine.hardware()}, {machine.system}; {threads} used",
         "Versions": machine.software(),
         "Pruning": _METHOD.format(result.against or "the original in FP32"),
     }
     sections = [
         _trials(result, failures),
         page.classes(comparison, result.card, "Pruned"),
+        tag("p", _SMALL_CLASSES, class_="aside"),
         _widths(before, after),
         page.section("Machine, versions and method", page.facts(facts)),
     ]
@@ -99,7 +104,7 @@ def _trials(result: CompressResult, failures: Callable[[Trial], list[str]]) -> M
         cells += [number(scores.miou), f"{scores.agreement:.2%}"]
         status = "; ".join(["kept", *missed] if trial == best else missed)
         rows.append([tag("b" if trial == best else "span", name), *cells, status])
-    key = "Green is kept, blue also meets what was asked, red misses it and grey is the original."
+    key = "Green and blue meet what was asked, and red misses it. The row in bold was kept."
     below = tag("p", key, class_="aside"), table(_HEADINGS, rows, "engines")
     return page.trade_off(points, baseline_miou, result.budget, below)
 
@@ -118,13 +123,15 @@ def _widths(before: Footprint, after: Footprint) -> Markup:
 def _setting(result: CompressResult) -> dict[str, str]:
     budget = wording.describe_gate(result.budget, result.best.comparison)
     speedup = (
-        f"{result.wanted_speedup:g}x" if result.wanted_speedup else "as much as the budget allows"
+        f"{result.wanted_speedup:g}x"
+        if result.wanted_speedup
+        else "the most speed that the budget allows"
     )
     return {
         "Weights": f"{result.weights}, {len(result.card.classes)} classes",
         **({"Against": result.against} if result.against else {}),
         **result.data,
-        "Speed-up": f"{speedup}, at {format_size(result.size)}",
+        "Asked for": f"{speedup}, at {format_size(result.size)}",
         "Budget": budget,
     }
 

@@ -59,9 +59,10 @@ class RunFolder:
     def check(self, resume: bool) -> None:
         """Refuse to overwrite a run by accident."""
         if not resume and any(file.exists() for file in (self.best, self.last, self.state)):
-            raise PidnetError(
-                f"{self.path} already holds a run; continue it with --resume, or choose another -o"
-            )
+            advice = "choose another -o"
+            if self.state.exists():
+                advice = f"continue it with --resume and the command that started it, or {advice}"
+            raise PidnetError(f"{self.path} already holds a run; {advice}")
         self.check_reports()
         if resume and self.best.exists() and not self.state.exists():
             raise PidnetError(

@@ -19,9 +19,11 @@ class InitialWeights:
     def __init__(self, source: Source) -> None:
         self._name = source.weights.describe()
         self._classes: Sequence[str] = ()
+        self.lineage: dict[str, bool] = {}
         try:
             model = checkpoints.load(source)
             self._state, self._classes = model.state_dict(), model.card.classes
+            self.lineage = model.card.lineage()
             self.variant = variant_of(model.card, source.file)
         except checkpoints.BackboneOnlyError as backbone:
             self._state, self.variant = backbone.state, backbone.variant

@@ -64,8 +64,12 @@ def _train(
         dist.on_rank0(lambda: folder.check(resume))
         if resume:
             recipe = dist.on_rank0(lambda: _recipe_to_resume(recipe, folder))
-        kind = Classification if recipe.task == "classification" else Segmentation
-        task = kind(recipe, variant, data, dist.device, show)
+        task: Task
+        if recipe.task == "classification":
+            task = Classification(recipe, variant, data)
+        else:
+            lineage = initial.lineage if initial else {}
+            task = Segmentation(recipe, variant, data, dist.device, show, lineage)
         batches = Batches(task, recipe, dist)
         dist.on_rank0(lambda: folder.lock(stack, resume))
 

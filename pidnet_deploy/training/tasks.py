@@ -84,7 +84,13 @@ class Segmentation(Task):
     metric = "mIoU"
 
     def __init__(
-        self, recipe: Recipe, variant: Variant, data: Path, device: str, progress: bool
+        self,
+        recipe: Recipe,
+        variant: Variant,
+        data: Path,
+        device: str,
+        progress: bool,
+        lineage: dict[str, bool] | None = None,
     ) -> None:
         self._recipe, self._variant = recipe, variant
         train, validation = training_splits(data)
@@ -121,7 +127,7 @@ class Segmentation(Task):
             classes_assumed=False,
             size=seen.usual_size,
             network=recipe.network,
-            recipe=msgspec.to_builtins(recipe.public()),
+            recipe=msgspec.to_builtins(recipe.public()) | (lineage or {}),
         )
         self.metadata = {METADATA_KEY: self.card.to_json()}
         _log.info("Training on %s. Validating on %s.", train.describe(), validation.describe())
@@ -192,9 +198,7 @@ class Classification(Task):
 
     metric = "accuracy"
 
-    def __init__(
-        self, recipe: Recipe, variant: Variant, data: Path, device: str, progress: bool
-    ) -> None:
+    def __init__(self, recipe: Recipe, variant: Variant, data: Path) -> None:
         self._recipe, self._variant, self._crop = recipe, variant, recipe.crop or (224, 224)
         train, validation = (class_folders(data / split) for split in ("train", "val"))
         if unknown := sorted(validation.keys() - train.keys()):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from pidnet_deploy import Segmenter, compress, load_model, save_model, train
 from pidnet_deploy.compression import judge, pruning
@@ -110,12 +111,34 @@ def test_a_speed_up_that_is_out_of_reach_keeps_the_best_and_exits_1(task, capsys
 
 
 def test_the_search_keeps_the_fastest_inside_the_budget(task):
-    result = compress(*task[:2], max_miou_drop=20, minutes=0.7, **QUICK)
+    result = compress(*task[:2], max_miou_drop=20, minutes=0.5, **QUICK)
     assert (result.passed, os.fspath(result)) == (True, "runs/tiny_t64_compressed/best.safetensors")
     assert result.speedup == max(trial.speedup for trial in result.trials) > 3
     assert {*pruning.conv_widths(load_model(result)).items()} == {
         *result.best.footprint.widths.items()
     }
+
+
+def test_a_cut_that_goes_too_far_is_made_again(task, monkeypatch):
+    def time_predict(runners, images, seconds):  # falls faster than the estimate expects
+        sizes = (pruning.footprint(load_model(runner.model), SIZE) for runner in runners)
+        return [Latency.of([(size.multiply_adds * 1e-7) ** 2]) for size in sizes]
+
+    monkeypatch.setattr(judge, "time_predict", time_predict)
+    first, *_, last = compress(*task[:2], speedup=2, minutes=0.4, **QUICK).trials
+    assert first.speedup > last.speedup >= 2
+    assert last.recovered
+
+
+def test_descendants_of_the_packaged_weights_keep_their_notice(task):
+    model = load_model(task[0])
+    model.card = replace(model.card, recipe={"weights": "camvid"})
+    save_model(model, "child.safetensors")
+    small = compress("child.safetensors", task[2], speedup=2, minutes=0.01, **QUICK)
+    assert "no recovery" in " ".join(small.notes)
+    tuned = train(task[1], weights=small, epochs=1, batch_size=4, device="cpu")
+    assert "non-commercial" in load_model(tuned).card.notice()
+    assert load_model(task[0]).card.notice() is None
 
 
 def test_the_limit_on_a_class_is_checked(task):
@@ -125,7 +148,7 @@ def test_the_limit_on_a_class_is_checked(task):
     assert "(limit 0)" in " ".join(result.failures)
 
 
-@pytest.mark.parametrize("saves", [2, 3, 5])
+@pytest.mark.parametrize("saves", [1, 5])
 def test_a_killed_run_resumes(task, saves, monkeypatch, capsys):
     line = ["--weights", task[0], "--data", task[1], "--speedup", 2, "--min-miou", 50, *OPTIONS]
     line += ["--max-miou-drop", 30]
@@ -146,7 +169,8 @@ def test_a_killed_run_resumes(task, saves, monkeypatch, capsys):
     widths = pruning.conv_widths(load_model("run/best.safetensors"))
     assert widths == first["best"]["footprint"]["widths"]
 
-    assert command("compress", *line, "--resume", "--minutes", 0.4) == 0
+    assert command("compress", *line, "--resume", "--minutes", 0.4, "--min-miou", 40) == 0
+    assert not [*Path("run").glob(".pidnet-trials-*")]
     longer = json.loads(Path("run/results.json").read_text())
     assert (longer["trials"][:-1], longer["best"]["footprint"]["widths"]) == (
         first["trials"],
