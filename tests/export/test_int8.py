@@ -32,7 +32,7 @@ from pidnet_deploy.runtime.backends import native as native
 from pidnet_deploy.runtime.gpu import trt
 from tests.support import AVX2, command, python, refused, save
 
-BACKENDS = ["native"] * host().vnni + ["openvino", "onnxruntime"]
+BACKENDS = ["native"] * host().supported + ["openvino", "onnxruntime"]
 
 
 @pytest.fixture(scope="module")

@@ -138,7 +138,6 @@ def test_a_cpu_engine_agrees_with_python(programs, cpu_engine, packaged_onnx, th
     assert_agrees(programs, cpu_engine, packaged_onnx, "native", sizes, threads=threads)
 
 
-@pytest.mark.skipif(not host().vnni, reason="needs VNNI")
 def test_an_int8_cpu_engine_agrees_with_python(programs, few_camvid):
     assert command("export", "--size", "187x251", "--int8", "--calib", few_camvid) == 0
     assert command("build_engine", "--cpu") == 0

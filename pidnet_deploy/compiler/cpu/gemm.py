@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from pidnet_deploy.compiler.cpu.kernel import ceil_div
-from pidnet_deploy.compiler.cpu.llvm import FLOAT, INT32, FunctionBuilder, Value, Variable
+from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT32, FunctionBuilder, Value, Variable
 from pidnet_deploy.compiler.cpu.target import LINE, Target
 
 _MOST_ROWS = 16
+MAX_WEIGHT_WITHOUT_VNNI = 64  # two products are added in 16 bits, and 2 * 255 * 64 fits
+_SPARE_WITHOUT_VNNI = 4  # registers, for those 16-bit sums
+_PAIRWISE_PRODUCTS = {  # by lanes; each multiplies, and adds neighbours in twice the bits
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
 class Tile(NamedTuple):
@@ -21,11 +28,12 @@ class Tile(NamedTuple):
     lanes: int
 
     @classmethod
-    def fitting(cls, channels: int, target: Target) -> "Tile":
+    def fitting(cls, channels: int, target: Target, integer: bool) -> "Tile":
         """Return the squarest tile that divides the channels."""
         choices = (4, 3, 2, 7, 1) if target.accumulators == 24 else (2, 1)
         vectors = next(n for n in choices if channels // target.lanes % n == 0)
-        return cls(min(target.accumulators // vectors, _MOST_ROWS), vectors, target.lanes)
+        spare = _SPARE_WITHOUT_VNNI if integer and not target.vnni else 0
+        return cls(min((target.accumulators - spare) // vectors, _MOST_ROWS), vectors, target.lanes)
 
     @property
     def channels(self) -> int:
@@ -119,5 +127,12 @@ class GemmMicrokernel:
     def _multiply_add(self, total: Value, value: Value, column: Value) -> Value:
         if not self._integer:
             return total + value * column
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * self._tile.lanes}"
-        return self._code.call(name, total.raw.type, total, value, column)
+        code, lanes = self._code, self._tile.lanes
+        if code.target.vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+            return code.call(name, total.raw.type, total, value, column)
+        bytes_, words = ir.VectorType(BYTE, 4 * lanes), ir.VectorType(ir.IntType(16), 2 * lanes)
+        operands = (Value(code, code.builder.bitcast(x.raw, bytes_)) for x in (value, column))
+        by_bytes, by_words = _PAIRWISE_PRODUCTS[lanes]
+        pairs = code.call(by_bytes, words, *operands)
+        return total + code.call(by_words, total.raw.type, pairs, code.constant(words, 1))

@@ -17,8 +17,6 @@ class CpuProgram:
     def __init__(self, graph: onnx.GraphProto, card: Card, target: Target) -> None:
         if not target.supported:
             raise UnsupportedError("this backend needs Linux and AVX2")
-        if card.precision == "int8" and not target.vnni:
-            raise UnsupportedError("INT8 needs VNNI, which this processor lacks")
         program = compile_program(graph, card, target.lanes)
         self.image, self.classes = program.image, program.classes
         self.kernels, self.steps = zip(*select_kernels(program, target), strict=True)

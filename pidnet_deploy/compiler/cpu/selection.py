@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE
 from pidnet_deploy.compiler.cpu.alignment import aligned, aligned_copy
 from pidnet_deploy.compiler.cpu.direct import Direct
-from pidnet_deploy.compiler.cpu.gemm import Tile
+from pidnet_deploy.compiler.cpu.gemm import MAX_WEIGHT_WITHOUT_VNNI, Tile
 from pidnet_deploy.compiler.cpu.kernel import Kernel
 from pidnet_deploy.compiler.cpu.pointwise import Pointwise
 from pidnet_deploy.compiler.cpu.stem import CopyImage, Stem
@@ -52,10 +52,12 @@ def _select(step: Step, image: Buffer, target: Target) -> Launch:
     channels, conv = step.view(0).channels, step.conv
     if conv is None:
         return Launch(Pointwise(step.outputs, channels), step)
-    if conv.source.itemsize == 1 and not target.vnni:
-        raise UnsupportedNodeError(step.output.name, "INT8 needs VNNI, which this processor lacks")
+    is_fp32, weights = conv.source.itemsize == 4, step.array(conv.weights_slot)
+    if not (is_fp32 or target.vnni) and np.abs(weights, dtype=int).max() > MAX_WEIGHT_WITHOUT_VNNI:
+        raise UnsupportedNodeError(
+            step.output.name, "weights of more than 7 bits need VNNI, which this processor lacks"
+        )
     image_height, height = (buffer.shape((1, *DEFAULT_SIZE))[1] for buffer in (image, step.output))
-    is_fp32 = conv.source.itemsize == 4
     suits_winograd = (
         is_fp32
         and (conv.size, conv.stride) == (3, 1)
@@ -63,12 +65,12 @@ def _select(step: Step, image: Buffer, target: Target) -> Launch:
         and image_height / height <= _WINOGRAD_MAX_DOWNSAMPLING
     )
     common = conv.source, conv.weights_slot, step.outputs[0], conv.in_channels, channels
-    tile = Tile.fitting(channels, target)
+    tile = Tile.fitting(channels, target, integer=not is_fp32)
     kernel = (
         Winograd(*common, tile) if suits_winograd else Direct(*common, conv.size, conv.stride, tile)
     )
     return Launch(
-        kernel, step.with_operands({conv.weights_slot: kernel.pack(step.array(conv.weights_slot))})
+        kernel, step.with_operands({conv.weights_slot: kernel.pack(weights)})
     )
 
 

@@ -13,7 +13,7 @@ from pidnet_deploy.runtime.model_file import ModelFile
 
 
 class NativeModel(HostModel):
-    """FP32 by Winograd's method, and INT8 by VNNI, on x86 processors."""
+    """FP32 by Winograd's method, and INT8 by VNNI or AVX2, on x86 processors."""
 
     backend = "native"
     uses_workers = True

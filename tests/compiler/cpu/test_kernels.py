@@ -22,7 +22,6 @@ from tests.compiler.graphs import (
 from tests.support import AVX2, needs_native
 
 pytestmark = needs_native
-needs_vnni = pytest.mark.skipif(not host().vnni, reason="needs VNNI")
 SIZES = (1, 1), (2, 67), (37, 5), (43, 53)
 
 
@@ -60,16 +59,32 @@ def int8_graph(stride):
     return writer.finish()
 
 
-@needs_vnni
-@pytest.mark.parametrize("stride", [1, 2])
-def test_int8_convs_at_odd_shapes(stride):
-    kernels = compare(*int8_graph(stride), check=assert_close_but_for_rounding)
+@pytest.mark.parametrize(("stride", "target"), [(1, None), (2, None), (2, AVX2)])
+def test_int8_convs_at_odd_shapes(stride, target):
+    kernels = compare(*int8_graph(stride), target, check=assert_close_but_for_rounding)
     assert kernels == {"Direct", "Stem" if stride == 2 else "CopyImage"}
 
 
-def test_int8_is_refused_without_vnni():
-    with pytest.raises(UnsupportedNodeError, match="INT8 needs VNNI"):
-        CpuModel(*int8_graph(2), AVX2)
+def graph_with_equal_weights(weight):
+    """Its conv reads bytes that are all 255, so every pair of products is as large as can be."""
+    writer = GraphWriter()
+    x = writer.map("Add", writer.conv(writer.image, 8), np.float32(1000))
+    x, scales = writer.quantize(x, zero=np.uint8(0)), np.full(8, 1 / 64, np.float32)
+    integers = np.full((8, 8, 1, 1), weight, np.int8)
+    weights = writer.node("DequantizeLinear", integers, scales, np.zeros(8, np.int8), axis=0)
+    writer.map("Conv", x, weights, writer.normal(8))
+    return writer.finish()
+
+
+@pytest.mark.parametrize("weight", [64, -64])
+def test_7_bit_weights_do_not_saturate_without_vnni(weight):
+    compare(*graph_with_equal_weights(weight), AVX2, sizes=[(3, 5)])
+
+
+@pytest.mark.parametrize("weight", [65, -128])
+def test_larger_weights_are_refused_without_vnni(weight):
+    with pytest.raises(UnsupportedNodeError, match="more than 7 bits need VNNI"):
+        CpuModel(*graph_with_equal_weights(weight), AVX2)
 
 
 @pytest.mark.parametrize("scale", [1e-4, 0.7])
@@ -86,7 +101,6 @@ def test_random_graphs(seed):
     compare(*random_graph(seed, size=size if seed % 2 else None), sizes=[size])
 
 
-@needs_vnni
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_random_int8_graphs(seed):
     compare(*random_graph(seed, int8=True), check=assert_close_but_for_rounding, sizes=[(19, 26)])

@@ -63,7 +63,6 @@ def test_random_widths_and_depths_from_a_checkpoint_to_a_mask(seed):
         assert (segmenter.predict(image).mask == torch_mask(expected, (75, 130))).mean() > 0.999
 
 
-@pytest.mark.skipif(not host().vnni, reason="needs VNNI")
 @pytest.mark.parametrize("seed", [2, 3])
 def test_random_widths_and_depths_in_int8(seed):
     """Our error against PyTorch is no larger than ONNX Runtime's on the same file."""
