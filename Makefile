@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorRT have no build for a Python newer than the one in .python-version.
+PINNED := python$(shell cat .python-version)
+PYTHON ?= $(shell $(PINNED) -c '' 2>/dev/null && echo $(PINNED) || echo python3)
 BIN := $(CURDIR)/.venv/bin
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 EXTRAS := dev
@@ -31,12 +33,12 @@ lint: .venv/installed
 ptx: .venv/installed
 	"$(BIN)/python" -m pidnet_deploy.imaging.ptx
 
-# With no GPU, take torch's CPU build: from pip's own sources if they have it, else from PyTorch's.
-.venv/installed: pyproject.toml
+# With no GPU, torch's CPU build does the same work and saves a download of 3 GB.
+.venv/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
 ifeq ($(HAS_GPU),)
-	"$(BIN)/pip" install -q "torch==2.13.0+cpu" 2>/dev/null \
-	  || "$(BIN)/pip" install -q torch --index-url https://download.pytorch.org/whl/cpu
+	"$(BIN)/pip" install -q --retries 0 torch --index-url https://download.pytorch.org/whl/cpu \
+	  2>/dev/null || echo "torch's CPU build cannot be reached, so its CUDA build is installed"
 endif
 	"$(BIN)/pip" install -q -e ".[$(EXTRAS)]"
 	touch $@

@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import shutil
-import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,11 @@ from PIL import Image
 
 from pidnet_deploy import load_model
 from pidnet_deploy.core.files import write_bytes
-from pidnet_deploy.core.workers import usable_cores
+from pidnet_deploy.evaluation.machine import this_machine
 
 CAMVID_VOID = 11
 SETTINGS = {
     "imgsz": 480,  # CamVid's own width
-    "batch": 8,
-    "nbs": 8,  # an update for each batch; the default, one for 64 images, is meant for large sets
     "optimizer": "MuSGD",  # YOLO26's own
     "val": False,  # all the time goes to training
     "cache": "ram",
@@ -65,28 +62,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds camvid/")
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--hours", type=float, default=2)
-    parser.add_argument("--cores", type=int, default=usable_cores())
+    parser.add_argument("--minutes", type=float, default=120)
+    parser.add_argument("--device", default="cpu", help="cpu, or a GPU's number")
+    parser.add_argument("--batch", type=int, default=8)
     arguments = parser.parse_args()
-    folder, cores = arguments.output.resolve(), arguments.cores
-
-    def count_processor_time(trainer: Any) -> None:
-        """Make the trainer's clock count only the time that it ran, on a shared machine too."""
-        torch.set_num_threads(cores)
-        trainer.train_time_start = time.time() - time.process_time() / cores
-
+    folder, device, batch = arguments.output.resolve(), arguments.device, arguments.batch
     model = ultralytics().YOLO("yolo26n-sem.yaml")
-    for event in ("on_train_batch_start", "on_train_epoch_end"):
-        model.add_callback(event, count_processor_time)
     # The trainer does this only on a GPU. On a CPU too it gives the same result in less time.
     model.add_callback("on_train_start", lambda t: t.model.to(memory_format=torch.channels_last))
-    data = write_dataset(arguments.data / "camvid", folder / "data")
-    model.train(data=data, time=arguments.hours, device="cpu", project=folder, **SETTINGS)
+    model.train(
+        data=write_dataset(arguments.data / "camvid", folder / "data"),
+        time=arguments.minutes / 60,
+        device=device,
+        batch=batch,
+        nbs=batch,  # an update for each batch; the default, one for 64 images, suits large sets
+        project=folder,
+        **SETTINGS,
+    )
     write_bytes(folder / "yolo.pt", model.trainer.last.read_bytes())
+    machine = this_machine("cpu" if device == "cpu" else "cuda")
     record = {
         "version": ultralytics().__version__,
-        "minutes": time.process_time() / cores / 60,
-        "cores": cores,
+        "minutes": arguments.minutes,
+        "hardware": machine.gpu or machine.hardware(),
+        "batch": batch,
         "epochs": model.trainer.epoch + 1,
     }
     write_bytes(folder / "yolo.json", json.dumps(record).encode())

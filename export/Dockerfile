@@ -3,7 +3,7 @@
 #   docker run --rm --gpus all --user "$(id -u)" -v "$PWD":/data pidnet pidnet-build-engine --fp16
 # Add `export` to EXTRAS for checkpoints and the bench's baseline; it brings torch.
 # For a driver that stops at CUDA 12, put `tensorrt-cu12` in place of `tensorrt`.
-FROM python:3.12-slim
+FROM python:3.14-slim
 ARG EXTRAS=cpu,tensorrt,video
 COPY pyproject.toml README.md LICENSE /source/
 COPY pidnet_deploy /source/pidnet_deploy

@@ -27,8 +27,9 @@ def check_labels(confusion: Confusion, names: Sequence[str], model_name: str) ->
     accuracy = confusion.pixel_accuracy() or 0
     if np.count_nonzero(labelled) == 1:  # a model that gives that class everywhere would be perfect
         if accuracy < _ONE_CLASS_ACCURACY:
+            only = names[int(labelled.argmax())]
             raise LabelsDoNotFitError(
-                f"the labels do not fit the model: they hold only {names[labelled.argmax()]}, so an"
+                f"the labels do not fit the model: they hold only {only}, so an"
                 f" engine that gave that class everywhere would beat {model_name}, which has"
                 f" {accuracy:.1f}% of their pixels right. Check that the masks were not exported"
                 " empty, and that they label the other classes too"

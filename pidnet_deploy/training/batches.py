@@ -1,5 +1,6 @@
 """Batches that depend on the seed and the step alone, so a resumed run sees the same ones."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +56,8 @@ class Batches:
             sampler=range(start, stop),
             num_workers=max(loaders, 0),
             pin_memory=on_gpu,
+            # From Python 3.14 the default imports the main script again, which would train again.
+            multiprocessing_context="fork" if loaders > 0 and sys.platform == "linux" else None,
         )
         for batch in loader:
             if isinstance(batch, PidnetError):

@@ -16,7 +16,7 @@ from PIL import Image
 
 from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
 from pidnet_deploy.compiler.cpu import aot
-from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.compiler.cpu.target import Target
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene

@@ -13,7 +13,7 @@ from pidnet_deploy.models.network import Outputs
 from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.augment import Example, augment
 from pidnet_deploy.training.losses import feature_distillation_loss, losses, nth_largest
-from pidnet_deploy.training.muon import Muon
+from pidnet_deploy.training.muon import Muon, orthogonalise
 from pidnet_deploy.training.recipe import LossSettings, Recipe, resolve_recipe
 from pidnet_deploy.training.trainer import last_step, learning_rate
 
@@ -231,6 +231,16 @@ def test_muon_on_a_conv_follows_torchs_on_its_matrix(shape):
         matrix.grad = conv.grad.flatten(1).clone()
         ours.step(), theirs.step()
     torch.testing.assert_close(conv.flatten(1), matrix, atol=0.005, rtol=0)
+
+
+def test_padding_and_batching_change_no_orthogonalised_matrix():
+    generator = torch.Generator().manual_seed(0)
+    shapes = (8, 54), (24, 6), (8, 54), (130, 140), (5, 1300)
+    matrices = [10**n * torch.randn(shape, generator=generator) for n, shape in enumerate(shapes)]
+    alone = [orthogonalise([matrix], torch.float32, padded=False)[0] for matrix in matrices]
+    for padded in (False, True):
+        together = orthogonalise(matrices, torch.float32, padded=padded)
+        torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

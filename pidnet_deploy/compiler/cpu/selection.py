@@ -69,9 +69,7 @@ def _select(step: Step, image: Buffer, target: Target) -> Launch:
     kernel = (
         Winograd(*common, tile) if suits_winograd else Direct(*common, conv.size, conv.stride, tile)
     )
-    return Launch(
-        kernel, step.with_operands({conv.weights_slot: kernel.pack(weights)})
-    )
+    return Launch(kernel, step.with_operands({conv.weights_slot: kernel.pack(weights)}))
 
 
 def _aligned(launch: Launch) -> Launch:

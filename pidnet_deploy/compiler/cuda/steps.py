@@ -35,6 +35,7 @@ class Tile(NamedTuple):
         sizes = {"PIXELS": self.pixels, "CHANNELS": self.channels, "DEPTH": self.depth}
         return {
             **sizes,
+            "enable_fp_fusion": True,  # Triton's default changes in 3.10
             "num_warps": 8 if area > 128 * 64 else 4,
             "num_stages": 3 if area > 64 * 64 else 4,
         }
