@@ -379,3 +379,15 @@ def test_scales_flips_and_masks_for_cityscapes_test_server(dynamic_onnx, small_o
     assert model.card.classes == tuple(CITYSCAPES)
     written = np.asarray(Image.open("out/ulm_0_0_leftImg8bit.png"))
     assert (written == np.array(CITYSCAPES_IDS)[total.argmax(0)]).mean() > 0.999
+
+
+def test_a_script_with_no_main_guard_trains_once_with_loader_processes():
+    Path("script.py").write_text(
+        "from pidnet_deploy import train\n"
+        "from pidnet_deploy.training import batches\n"
+        "batches.usable_cores = lambda: 6\n"
+        "print('started')\n"
+        f"train({data_set()!r}, epochs=1, batch_size=2)\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
