@@ -33,11 +33,10 @@ from pidnet_deploy.prediction.video import Frame, VideoReader, VideoWriter
 
 ROOT = Path(__file__).parent.parent
 VTEST = Path("/usr/share/doc/opencv-doc/examples/data/vtest.avi")
-WITH_PEAK = """
+MAIN = """
 import sys, pidnet_deploy.cli.{0}
-code = pidnet_deploy.cli.{0}.main(sys.argv[1:])
-print(open("/proc/self/status").read())
-sys.exit(code)
+if code := pidnet_deploy.cli.{0}.main(sys.argv[1:]):
+    sys.exit(code)
 """
 Table = list[list[str]]  # its first row is the heading
 
@@ -50,7 +49,13 @@ class Run(NamedTuple):
 
 def command(name: str, *arguments: object, **environment: str) -> Run:
     """Run a command in a new process."""
-    line = [sys.executable, "-c", WITH_PEAK.format(name), *map(str, arguments)]
+    return python(MAIN.format(name), *arguments, **environment)
+
+
+def python(code: str, *arguments: object, **environment: str) -> Run:
+    """Run code in a new process."""
+    line = [sys.executable, "-c", f"{code}\nprint(open('/proc/self/status').read())"]
+    line += map(str, arguments)
     start, env = time.perf_counter(), os.environ | environment
     output = subprocess.run(line, capture_output=True, text=True, check=True, env=env).stdout
     peak = re.search(r"VmHWM:\s*(\d+)", output)

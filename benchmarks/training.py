@@ -20,6 +20,7 @@ from benchmarks import peers, publish
 from benchmarks.idle import measure
 from benchmarks.interfaces import command
 from pidnet_deploy.core.files import write_bytes
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.models.registry import find_variant
@@ -35,7 +36,7 @@ VOID = 11
 
 def ours(camvid: Path, mixed: bool) -> tuple[str, Callable[[], object]]:
     recipe, dist = msgspec.structs.replace(RECIPE, mixed_precision=mixed), Distributed("cpu")
-    task = Segmentation(recipe, find_variant("s"), camvid, "cpu", False)
+    task = Segmentation(recipe, find_variant("s"), camvid, DataOptions(), "cpu", False)
     trainer, steps = Trainer(task.build(), task, recipe, dist), 10**5
     batches = enumerate(Batches(task, recipe, dist).between(0, steps))
 

@@ -1,103 +1,277 @@
-"""Users' lists of classes: one class a line, or a table with a header."""
+"""Users' lists of classes: one class a line, a table with a header, JSON or YAML."""
 
 import csv
 import re
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pidnet_deploy.artifacts.card import Colour
+from pidnet_deploy.core.documents import parse_json, parse_yaml
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_text
-from pidnet_deploy.core.limits import check_class_count
+from pidnet_deploy.core.limits import MAX_MASK_VALUE, check_class_count
 
+BACKGROUND = "background"
 _COLUMNS = {
-    "name": ("name", "class", "label", "classname", "labelname"),
-    "id": ("id", "index", "classid", "pixelvalue"),
-    "r": ("r", "red"),
-    "g": ("g", "green"),
-    "b": ("b", "blue"),
+    "name": "name class label classname labelname category categoryname title".split(),
+    "id": (
+        "id index idx value classid labelid trainid categoryid classindex labelindex pixelvalue"
+        " maskvalue labelvalue classvalue greyvalue grayvalue"
+    ).split(),
+    "r": ["r", "red"],
+    "g": ["g", "green"],
+    "b": ["b", "blue"],
+    "colour": "color colour rgb colorrgb hex hexcolor colorhex".split(),
 }
-_SEP = r"[\s,;:]+"
-_RGB = rf"(?P<r>\d{{1,3}}){_SEP}(?P<g>\d{{1,3}}){_SEP}(?P<b>\d{{1,3}})"
-_ID, _NAME = rf"(?P<id>\d{{1,3}}){_SEP}", r"(?P<name>[^\t,;]+?)"
+_HEADINGS = {"classes", "classnames", "labels", "labelnames", "names", "categories"}
+_LIST_KEYS = "names", "classes", "labels", "categories", "id2label", "label_map"
+_PALETTE_KEYS = "palette", "colors", "colours", "segmentation_colors"
+_ALWAYS_VOID = {"ignore", "ignorelabel"}  # such as labelme's __ignore__
+_VOID_AT_255 = {"void", "unlabeled", "unlabelled", "ignored"}
+
+_SEP = r"[\s,;:=]+"
+_COLOUR = rf"(?P<colour>#[0-9a-fA-F]{{6}}|[(\[]?\d{{1,3}}(?:{_SEP}\d{{1,3}}){{2}}[)\]]?)"
+_ID, _NAME = r"(?P<id>-?\d{1,5})", r"(?P<name>[^\t,;]+?(?:, [^\d\t,;]+?)*)"
 _LINE_PATTERNS = (  # every line of a file has the same one
-    rf"{_RGB}{_SEP}{_NAME}",
-    rf"{_ID}{_NAME}{_SEP}{_RGB}",
-    rf"{_NAME}{_SEP}{_RGB}",
-    rf"{_ID}{_NAME}",
+    rf"{_COLOUR}{_SEP}{_NAME}",
+    rf"{_ID}{_SEP}{_NAME}{_SEP}{_COLOUR}",
+    rf"{_NAME}\s*[\t,;:=]\s*{_ID}{_SEP}{_COLOUR}",
+    rf"{_NAME}{_SEP}{_COLOUR}(?::[^:]*:[^:]*)?",  # CVAT adds a label's parts and actions
+    rf"{_ID}{_SEP}{_NAME}",
+    rf"{_NAME}\s*[\t,;:=]\s*{_ID}",
     r"(?P<name>[^\t,;]+([,;][^\d\t,;]+)*)",  # "person, walking" is a name; "sky,1,2" is a mistake
 )
+_COMMENT = re.compile(r"#(?!\d|[0-9a-fA-F]{6}\b)")  # "#1 grade" and "#ff0000 road" are classes
 _LONGEST_LINE = 500
+_Record = dict[str, str]  # by the keys of _COLUMNS
 
 
 class Row(NamedTuple):
-    """One class."""
+    """One class, and what stands for it in a mask, as far as that is stated."""
 
     name: str
-    colour: Colour | None
+    colour: Colour | None = None
+    ids: tuple[int, ...] | None = None
 
 
-def read_rows(path: Path) -> list[Row]:
-    """Return a file's classes, in id order."""
-    lines = [line for line in read_text(path).splitlines() if line.strip(' \t\xa0,;"')]
-    lines = [line for line in lines if not line.startswith("#")]
-    check_class_count(max(len(lines) - 1, bool(lines)), str(path))
-    if max(map(len, lines)) > _LONGEST_LINE:
+class ClassTable(NamedTuple):
+    """What a class file states. Either every row has ids, or none has."""
+
+    source: str  # for messages
+    rows: tuple[Row, ...]  # in the order of their ids
+    void: tuple[Row, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """List the classes' names."""
+        return [row.name for row in self.rows]
+
+    @property
+    def has_ids(self) -> bool:
+        """Say whether the ids are stated. If not, they follow from the order."""
+        return any(row.ids is not None for row in self.rows)
+
+
+def read_table(path: Path) -> ClassTable:
+    """Read a class file in any of its forms."""
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix == ".json" or re.match(r'\s*[\[{]\s*["{]', text):
+        return table_of(parse_json(text, path), path)
+    if suffix in (".yaml", ".yml") or re.search(r"^(names:\s*[\[{]|names:\s*\n\s|- )", text, re.M):
+        return table_of(parse_yaml(text, path), path)
+    lines = [line for line in text.splitlines() if line.strip(' \t\xa0,;"')]
+    lines = [line for line in lines if not _COMMENT.match(line)]
+    check_class_count(max(len(lines) - 2, bool(lines)), str(path))
+    if max(map(len, lines)) > _LONGEST_LINE and len(lines) > 1:
         raise PidnetError(f"{path} has a line of more than {_LONGEST_LINE} characters")
-    records = _parse_table(lines) or _parse_lines(lines, path)
-    if "id" in records[0]:
-        ids = [_number(record, "id", path) for record in records]
-        if sorted(ids) != list(range(len(ids))):
-            raise PidnetError(f"the ids in {path} must run from 0 to {len(ids) - 1}, as masks do")
-        records = [records[ids.index(index)] for index in range(len(ids))]
-    rows = []
-    for record in records:
-        if not (name := record["name"].strip()):
-            raise PidnetError(f"{path} has a class with no name")
-        colour = None
-        if record.keys() & {*"rgb"}:
-            colour = (
-                _number(record, "r", path),
-                _number(record, "g", path),
-                _number(record, "b", path),
+    if len(lines) > 1 and _letters(lines[0]) in _HEADINGS:
+        del lines[0]
+    if len(lines) == 1:
+        lines = _split_single_line(lines[0], path)
+    return _table(_parse_table(lines, path) or _parse_lines(lines, path), path)
+
+
+def table_of(document: Any, path: Path) -> ClassTable:
+    """Read the classes in parsed JSON or YAML: a list, or a mapping of names and ids or colours."""
+    palette = None
+    if isinstance(document, dict):
+        palette = next((document[key] for key in _PALETTE_KEYS if key in document), None)
+        lists = (document.get(key) for key in _LIST_KEYS)
+        document = next((each for each in lists if isinstance(each, list | dict)), document)
+    if not isinstance(document, list | dict):
+        raise PidnetError(f"{path} holds no list of classes")
+    check_class_count(max(len(document) - 1, bool(document)), str(path))
+    if isinstance(document, list):
+        records = [_record(each, path) for each in document]
+    elif all(re.fullmatch(_ID, key) for key in document):
+        records = [_record(each, path) | {"id": key} for key, each in document.items()]
+    else:
+        records = [_details(each, path) | {"name": key} for key, each in document.items()]
+    if isinstance(palette, list) and len(palette) == len(records):
+        records = [{"colour": _text(c, path)} | r for c, r in zip(palette, records, strict=True)]
+    return _table(records, path)
+
+
+def parse_colour(text: str) -> Colour | None:
+    """Read `#rrggbb` or `r,g,b`. Return None for anything else."""
+    if not re.fullmatch(_COLOUR, text := text.strip()):
+        return None
+    red, green, blue = (
+        bytes.fromhex(text[1:]) if text[0] == "#" else map(int, re.findall(r"\d+", text))
+    )
+    return (red, green, blue) if max(red, green, blue) <= 255 else None
+
+
+def is_always_void(name: str) -> bool:
+    """Say whether annotation tools use this name for pixels that have no label."""
+    return _letters(name) in _ALWAYS_VOID
+
+
+def plain_name(name: str) -> str:
+    """Return a class's name without labelme's underscores around the background."""
+    return BACKGROUND if re.fullmatch(f"_+{BACKGROUND}_+", name) else name
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())
+
+
+def _record(item: Any, path: Path) -> _Record:
+    if not isinstance(item, dict):
+        return {"name": _text(item, path)}
+    titles, values = [*item], [*item.values()]
+    return {key: _text(values[n], path) for key, n in _find_columns(titles, path).items()}
+
+
+def _details(item: Any, path: Path) -> _Record:
+    """Read what a mapping gives for a name."""
+    if isinstance(item, dict):
+        return _record(item, path)
+    text = _text(item, path)
+    return {"colour" if parse_colour(text) else "id": text}
+
+
+def _text(value: Any, path: Path) -> str:
+    parts = value[:4] if isinstance(value, list) else [value]
+    if not all(isinstance(part, str | int | float) for part in parts):
+        raise PidnetError(f"{path} holds no list of classes, but something more deeply nested")
+    return ",".join(map(str, parts))
+
+
+def _find_columns(titles: list[str], path: Path) -> dict[str, int]:
+    """Return the place of each known column."""
+    letters, places = [*map(_letters, titles)], {}
+    for column, spellings in _COLUMNS.items():
+        found = [letters.index(spelling) for spelling in spellings if spelling in letters]
+        if column == "id" and len(found) > 1:
+            raise PidnetError(
+                f"{path} has the ids {titles[found[0]]} and {titles[found[1]]}; keep only the"
+                " column whose values are in the masks"
             )
-        rows.append(Row(name, colour))
-    return rows
+        if found:
+            places[column] = found[0]
+    return places
 
 
-def _parse_table(lines: list[str]) -> list[dict[str, str]]:
+def _split_single_line(line: str, path: Path) -> list[str]:
+    """Split a list such as `road,sky,car`. One class with its id or colour stays as it is."""
+    names = [name.strip(' "') for name in re.split("[,;\t]", line.strip(" \t,;"))]
+    if any(re.search(r"(^|[\s:=(])\d+\)?$|^#[0-9a-fA-F]{6}$", name) for name in names[1:2]):
+        names = [line]
+    if len(names) == 2 and ", " in line:
+        raise PidnetError(f"{path} could hold one class or two; write one class a line")
+    check_class_count(len(names), str(path))
+    if max(map(len, names)) > _LONGEST_LINE:
+        raise PidnetError(f"{path} has a line of more than {_LONGEST_LINE} characters")
+    return names
+
+
+def _parse_table(lines: list[str], path: Path) -> list[_Record]:
     """Read the lines as a table, if the first is a header that has a column of names."""
-    header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
-    titles = [re.sub(r"[\W_]", "", title.lower()) for title in header]
-    places = {
-        column: titles.index(found[0])
-        for column, spellings in _COLUMNS.items()
-        if (found := [spelling for spelling in spellings if spelling in titles])
-    }
+    delimiter = max(",;\t", key=lines[0].count)
+    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    letters = [*map(_letters, header)]
     # A lone "label" may well be a class, and so may one with numbers beside it.
-    if "name" not in places or titles == ["label"] or any(map(str.isdigit, titles)):
+    if letters in (["label"], ["title"], ["category"]) or any(map(str.isdigit, letters)):
         return []
-    return [{key: "".join(row[n : n + 1]) for key, n in places.items()} for row in rows]
+    if "name" not in (places := _find_columns(header, path)):
+        return []
+    columns = [["".join(row[n : n + 1]).strip() for row in rows] for n in range(len(header))]
+    for n, cells in enumerate(columns):
+        numbers = len(rows) > 1 and all(map(str.isdigit, cells)) and len({*cells}) == len(cells)
+        if numbers and "id" not in places and (n not in places.values() or n == places["name"]):
+            others = [k for k, title in enumerate(letters) if title in _COLUMNS["name"] and k != n]
+            if letters[n] in _COLUMNS["name"] and others:  # such as class,label
+                places |= {"id": n, "name": others[0] if n == places["name"] else places["name"]}
+            elif n != places["name"]:
+                raise PidnetError(
+                    f"{path} has numbers under {header[n]!r}; head that column id if the masks"
+                    " hold them, and otherwise remove it"
+                )
+    return [{key: columns[n][row] for key, n in places.items()} for row in range(len(rows))]
 
 
-def _parse_lines(lines: list[str], path: Path) -> list[dict[str, str]]:
+def _parse_lines(lines: list[str], path: Path) -> list[_Record]:
     bare = [line.replace('"', "").strip(" \t\xa0,;") for line in lines]
+    numbered = [re.fullmatch(rf"(?P<name>\D+) {_ID}", line) for line in bare]
+    if all(numbered) and len({m["name"] for m in numbered if m}) == len(bare) > 1:
+        return [m.groupdict() for m in numbered if m]  # "road 0", but not "zone 1" and "zone 2"
     fitting = [[m for line in bare if (m := re.fullmatch(each, line))] for each in _LINE_PATTERNS]
     matches = max(fitting, key=len)
-    if odd := [line for line in bare if line not in {match[0] for match in matches}]:
+    odd = [line for line in bare if line not in {match[0] for match in matches}]
+    if matches is fitting[-1]:  # no name ends in a colour, or in `: 3`
+        odd += [match[0] for match in fitting[3] + fitting[5]]
+    if odd:
         raise PidnetError(
             f"{path} has the line {odd[0]!r}; write every line alike, as name or name,r,g,b"
         )
     return [match.groupdict() for match in matches]
 
 
-def _number(record: dict[str, str], column: str, path: Path) -> int:
-    text = record.get(column, "").strip()
-    if (
-        not re.fullmatch(r"[0-9]{1,3}([.,]0*)?", text)
-        or (value := int(re.split("[.,]", text)[0])) > 255
-    ):
-        raise PidnetError(
-            f"in {path}, {column} of {record['name']!r} is {text!r}, not a number from 0 to 255"
+def _table(records: list[_Record], path: Path) -> ClassTable:
+    rows, void = list[Row](), list[Row]()
+    for record in records:
+        if not (name := record.get("name", "").strip()):
+            raise PidnetError(f"{path} has a class with no name")
+        ids = (_number(record, "id", -1, MAX_MASK_VALUE, path),) if "id" in record else None
+        row = Row(plain_name(name), _colour(record, path), ids)
+        is_void = ids == (-1,) or (ids == (255,) and _letters(name) in _VOID_AT_255)
+        (void if is_void or is_always_void(name) else rows).append(row)
+    check_class_count(len(rows), str(path))
+    if len({row.ids is None for row in rows}) > 1:
+        raise PidnetError(f"{path} gives ids for some classes and not for others")
+    if rows[0].ids is None and any(row.name != "__ignore__" for row in void):
+        # labelme's __ignore__ takes no id, and any other void line keeps its place.
+        places = {record["name"].strip(): n for n, record in enumerate(records)}
+        rows, void = (
+            [row._replace(ids=(places.get(row.name, 0),)) for row in part] for part in (rows, void)
         )
-    return value
+    rows.sort(key=lambda row: row.ids or ())
+    for before, row in pairwise(rows):
+        if row.ids and row.ids == before.ids:
+            raise PidnetError(f"{path} gives {before.name!r} and {row.name!r} the same id")
+    return ClassTable(str(path), tuple(rows), tuple(void))
+
+
+def _colour(record: _Record, path: Path) -> Colour | None:
+    if record.keys() & {*"rgb"}:
+        red, green, blue = (_number(record, channel, 0, 255, path) for channel in "rgb")
+        return red, green, blue
+    text = record.get("colour", "").strip()
+    if text and not (parse_colour(text) or parse_colour(f"#{text}")):
+        raise PidnetError(
+            f"in {path}, the colour of {record['name']!r} is {text!r}, not #rrggbb or three"
+            " numbers from 0 to 255"
+        )
+    return parse_colour(text) or parse_colour(f"#{text}")
+
+
+def _number(record: _Record, column: str, least: int, most: int, path: Path) -> int:
+    text = record.get(column, "").strip()
+    match = re.fullmatch(r"(-?[0-9]{1,5})([.,]0*)?", text)
+    if not match or not least <= int(match[1]) <= most:
+        raise PidnetError(
+            f"in {path}, {column} of {record['name']!r} is {text!r}, not a number from 0 to {most}"
+        )
+    return int(match[1])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card, Colour
-from pidnet_deploy.artifacts.class_files import read_rows
+from pidnet_deploy.artifacts.class_files import BACKGROUND, ClassTable, Row, read_table
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path
 from pidnet_deploy.core.limits import check_class_count
@@ -60,7 +60,7 @@ rock sheep shelves sidewalk sign sky snow sofa table track train tree truck tvmo
 window wood""".split()
 
 
-def _colour(index: int) -> Colour:
+def default_colour(index: int) -> Colour:
     """Spread the id's bits over the channels' high bits, as PASCAL VOC's palette does."""
     red, green, blue = (
         sum(((index + 1) >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(3))
@@ -69,7 +69,9 @@ def _colour(index: int) -> Colour:
     return red, green, blue
 
 
-PASCAL_CONTEXT: Classes = {name: _colour(index) for index, name in enumerate(_PASCAL_CONTEXT)}
+PASCAL_CONTEXT: Classes = {
+    name: default_colour(index) for index, name in enumerate(_PASCAL_CONTEXT)
+}
 BUILT_IN = {
     "cityscapes": CITYSCAPES,
     "camvid": CAMVID,
@@ -78,7 +80,6 @@ BUILT_IN = {
     "pascal-context-60": PASCAL_CONTEXT,
 }
 
-BACKGROUND = "background"
 _SPELLINGS = {"pavement": "sidewalk", "signsymbol": "sign", "columnpole": "pole"}
 
 
@@ -88,7 +89,10 @@ def binary(name: str = "foreground", colour: Colour | None = None) -> Classes:
         raise PidnetError("the only class is the background; name the class that is to be found")
     if colour == (0, 0, 0):
         colour = None
-    return {BACKGROUND: (0, 0, 0), "foreground" if name == "0" else name: colour or _colour(0)}
+    return {
+        BACKGROUND: (0, 0, 0),
+        "foreground" if name == "0" else name: colour or default_colour(0),
+    }
 
 
 def as_binary(card: Card) -> Card:
@@ -107,7 +111,7 @@ def default_classes(count: int) -> Classes:
 
 def numbered(count: int) -> Classes:
     """Name classes by their ids."""
-    return {str(index): _colour(index) for index in range(count)}
+    return {str(index): default_colour(index) for index in range(count)}
 
 
 def are_numbers(names: Sequence[str]) -> bool:
@@ -132,47 +136,70 @@ def with_colours(names: Sequence[str], colours: Sequence[Colour | None], source:
     known = next((table for table in BUILT_IN.values() if {*map(canonical, table)} == {*keys}), {})
     usual = {canonical(name): colour for name, colour in known.items()}
     return {
-        name: colour or usual.get(key) or _colour(index)
+        name: colour or usual.get(key) or default_colour(index)
         for index, (name, key, colour) in enumerate(zip(names, keys, colours, strict=True))
     }
 
 
-def read_classes(source: ClassList, count: int | None = None) -> Classes:
-    """Return a built-in list or a file's, which must have `count` classes if that is given."""
-    classes = BUILT_IN.get(str(source).lower())
+def stated_table(source: ClassList) -> ClassTable | None:
+    """Read a file or a list of names. Return None for the name of a built-in list."""
     if isinstance(source, list | tuple):
         check_class_count(len(source), "`classes`")
-        names, source = [*map(str, source)], "`classes`"
-        classes = with_colours(names, [None] * len(names), source)
-    elif classes is None:
-        rows = read_rows(as_path(source, "`classes`"))
-        classes = with_colours([row.name for row in rows], [row.colour for row in rows], source)
-    check_class_count(len(classes), str(source))
+        return ClassTable("`classes`", tuple(Row(str(name)) for name in source))
+    return None if str(source).lower() in BUILT_IN else read_table(as_path(source, "`classes`"))
+
+
+def table_classes(table: ClassTable) -> Classes:
+    """Return a table's classes, each with a colour."""
+    check_class_count(len(table.rows), table.source)
+    return with_colours(table.names, [row.colour for row in table.rows], table.source)
+
+
+def read_classes(source: ClassList, count: int | None = None) -> Classes:
+    """Return a built-in list or a file's, which must have `count` classes if that is given."""
+    table = stated_table(source)
+    classes = table_classes(table) if table else BUILT_IN[str(source).lower()]
     if count not in (None, len(classes)):
         raise PidnetError(
-            f"{source} lists {len(classes)} classes and the weights have {count};"
-            " give one class a line, with no title and no void class"
+            f"{table.source if table else source} lists {len(classes)} classes and the weights have"
+            f" {count}; give one class a line, with no title and no void class"
         )
     return classes
 
 
 def rename_classes(card: Card, source: ClassList | None) -> Card:
-    """Apply a `--classes` argument to a card."""
+    """Apply a `--classes` argument to a card.
+
+    Weights that name their own classes keep their order where the list has the same names, even
+    with some left out or added: the list then describes the data, and is matched by name.
+    """
     if source is None:
         return card
+    table, own = stated_table(source), [*map(canonical, card.classes)]
+    listed = {canonical(name): colour for name, colour in read_classes(source).items()}
+    by_name = listed.keys() <= {*own} or listed.keys() >= {*own}
+    if by_name and [*listed] != own and _names_its_classes(card, [*listed]):
+        stated = {canonical(row.name): row.colour for row in table.rows} if table else listed
+        colours = (stated.get(key) or old for key, old in zip(own, card.palette, strict=True))
+        return replace(card, palette=tuple(colours))
     classes = read_classes(source, len(card.classes))
-    _check_order(card, [*classes], "`classes`" if isinstance(source, list | tuple) else source)
+    _check_order(card, [*classes], table.source if table else source)
     palette = tuple(classes.values())
     return replace(card, classes=tuple(classes), palette=palette, classes_assumed=False)
+
+
+def _names_its_classes(card: Card, names: Sequence[str]) -> bool:
+    assumed = card.classes_assumed
+    if assumed is None:  # only Cityscapes' names were ever assumed
+        other_names = {*map(canonical, names)} != {*map(canonical, card.classes)}
+        assumed = card.classes == tuple(CITYSCAPES) and other_names
+    return not (assumed or are_numbers(card.classes))
 
 
 def _check_order(card: Card, names: Sequence[str], source: object) -> None:
     """Refuse a list that gives one of the weights' own names to another of their classes."""
     own = {canonical(name): index for index, name in enumerate(card.classes)}
-    assumed = card.classes_assumed
-    if assumed is None:  # only Cityscapes' names were ever assumed
-        assumed = card.classes == tuple(CITYSCAPES) and {*map(canonical, names)} != {*own}
-    if assumed or are_numbers(card.classes):
+    if not _names_its_classes(card, names):
         return
     for index, name in enumerate(names):
         if (place := own.get(canonical(name), index)) != index:

@@ -79,6 +79,9 @@ def _bench(arguments: Namespace) -> int:
         names = ("data", "split", "weights", "against", "classes", "baseline", "save_baseline")
         given = {name.replace("_", "-"): options[name] for name in names if options[name]}
         rest = "".join(f" --{name} {shell.quote(value)}" for name, value in given.items())
+        rest += "".join(
+            f" {k} {shell.quote(v)}" for k, v in shell.data_options(arguments).arguments()
+        )
         raise PidnetError(f"{error}{rest}") from error
     print(format_report(report))
     if arguments.json:

@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--weights", required=True, metavar="W", help="a checkpoint or a weights name")
     shell.add_model_options(parser)
     add("--data", required=True, metavar="D", help="a folder of images, or a data set with labels")
+    shell.add_label_options(parser)
     add(
         "--speedup",
         type=float,
@@ -64,8 +65,8 @@ def _compress(arguments: Namespace) -> int:
         return 0  # torchrun would stop the first process before it has printed
     print(format_compress(result))
     if result.passed:
-        weights, data = shell.quote(result.file), shell.quote(arguments.data)
-        print(f"Next: pidnet-deploy --weights {weights} --data {data}")
+        data = shell.data_arguments(arguments.data, shell.data_options(arguments))
+        print(f"Next: pidnet-deploy --weights {shell.quote(result.file)} {data}")
     else:
         longer = f"add --resume --minutes {math.ceil(3 * result.minutes)} to train for longer"
         lower = "ask for a lower --speedup with another -o"

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, get_args
 from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
 from pidnet_deploy.models.registry import preset_names
 from pidnet_deploy.runtime.select import BACKENDS
 
@@ -155,6 +156,36 @@ def add_data_options(parser: Parser) -> None:
         "--data", metavar="D", help="a data set or a folder of images (default: a drawn scene)"
     )
     parser.add_argument("--split", help="default: val, or the only one")
+    add_label_options(parser)
+
+
+def add_label_options(parser: Parser) -> None:
+    """Add the options that say how to read a data set's labels, apart from `--classes`."""
+    parser.add_argument(
+        "--void",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="V",
+        help="ids, r,g,b colours or class names that mean no label, as 255 does",
+    )
+    text = "whether masks fit photos with an EXIF orientation as they are shown, or as stored"
+    parser.add_choice("--mask-orientation", get_args(Orientation), text)
+    parser.add_choice("--data-format", get_args(FormatName), "where a folder holds two formats")
+
+
+def data_arguments(data: object, options: DataOptions) -> str:
+    """Write the arguments with which another command reads the same data in the same way."""
+    classes = [] if options.classes is None else [("--classes", options.classes)]
+    pairs = [("--data", data), *classes, *options.arguments()]
+    return " ".join(f"{flag} {quote(value)}" for flag, value in pairs)
+
+
+def data_options(arguments: Namespace) -> DataOptions:
+    """Collect the options that `add_label_options` added, and `--classes`."""
+    return DataOptions(
+        arguments.classes, arguments.void, arguments.mask_orientation, arguments.data_format
+    )
 
 
 def add_gate_options(parser: Parser, drop: str, agreement: str, *, logits: bool = True) -> None:

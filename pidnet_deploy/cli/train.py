@@ -12,11 +12,9 @@ from pidnet_deploy.training.recipe import NAMES, resolve_recipe
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command."""
-    parser = shell.Parser(
-        prog="pidnet-train", description="Train a network on a folder of images and masks."
-    )
+    parser = shell.Parser(prog="pidnet-train", description="Train a network on labelled images.")
     add = parser.add_argument
-    add("--data", required=True, metavar="D", help="a data set; docs/train.md lists the layouts")
+    add("--data", required=True, metavar="D", help="a data set; docs/data.md lists the formats")
     add("--variant", metavar=shell.VARIANT_NAMES, help="default: that of --weights, or s")
     add("--recipe", metavar="FILE", help=f"a TOML file, or one of {', '.join(NAMES)}")
     add(
@@ -27,8 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add(
         "--classes",
         metavar="FILE",
-        help="one class a line, or cityscapes or camvid (default: from the masks)",
+        help="a class file, or cityscapes or camvid (default: the data's own, or its masks' ids)",
     )
+    shell.add_label_options(parser)
     add("--epochs", type=int, metavar="N", help="default: the recipe's, or 100")
     add(
         "--batch-size",
@@ -59,7 +58,8 @@ def _train(arguments: Namespace) -> int:
             print(f"Next: pidnet-train --weights {weights} --data D -o DIR")
         else:
             print(f"Next: pidnet-export --weights {weights}")
-            print(f"  or: pidnet-deploy --weights {weights} --data {shell.quote(arguments.data)}")
+            data = shell.data_arguments(arguments.data, shell.data_options(arguments))
+            print(f"  or: pidnet-deploy --weights {weights} {data}")
     return 0
 
 

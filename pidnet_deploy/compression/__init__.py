@@ -8,6 +8,7 @@ from pidnet_deploy.compression.settings import Settings
 from pidnet_deploy.core.errors import require
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.core.limits import checked_size
+from pidnet_deploy.data.options import DataOptions, FormatName, Orientation, VoidList
 from pidnet_deploy.evaluation.budget import Budget, ClassDrops
 from pidnet_deploy.evaluation.compression_results import CompressResult
 
@@ -32,6 +33,9 @@ def compress(
     threads: int | None = None,
     variant: str | None = None,
     classes: ClassList | None = None,
+    void: VoidList = (),
+    mask_orientation: Orientation | None = None,
+    data_format: FormatName | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> CompressResult:
@@ -45,7 +49,7 @@ def compress(
         weights=weights,
         data=data,
         variant=variant,
-        classes=classes,
+        stated=DataOptions(classes, void, mask_orientation, data_format),
         speedup=speedup,
         budget=Budget(max_miou_drop, min_agreement, max_class_drop, min_miou),
         against=against,

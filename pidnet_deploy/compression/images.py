@@ -8,6 +8,7 @@ from pidnet_deploy.core.files import PathLike, as_path, sha256
 from pidnet_deploy.core.workers import usable_cores
 from pidnet_deploy.data.dataset import Dataset, evenly_spaced
 from pidnet_deploy.data.labels import LabelReader
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.data.reader import refuse_masks, training_splits
 from pidnet_deploy.data.stats import check_no_overlap, scan_split
 from pidnet_deploy.evaluation.budget import Budget
@@ -28,9 +29,11 @@ class Images:
     fingerprint: str
 
 
-def open_images(data: PathLike, card: Card, budget: Budget, progress: bool) -> Images:
+def open_images(
+    data: PathLike, stated: DataOptions, card: Card, budget: Budget, progress: bool
+) -> Images:
     """Decode every image once, so that a bad file cannot stop the run half-way."""
-    train, held_out = training_splits(as_path(data, "the data"), need_labels=False)
+    train, held_out = training_splits(as_path(data, "the data"), stated, need_labels=False)
     held_out = held_out.subset(evenly_spaced(held_out.samples, _MAX_HELD_OUT))
     budget.require_labels(
         held_out.labelled, "the held-out images have no labels; use --min-agreement in its place"
@@ -46,6 +49,5 @@ def open_images(data: PathLike, card: Card, budget: Budget, progress: bool) -> I
     check_no_overlap(seen, held)
     if reader:
         budget.require_classes(dict(zip(reader.names, held.pixels.tolist(), strict=True)))
-    contents = [(sorted(split.hashes), split.pixels.tolist()) for split in stats]
-    fingerprint = sha256(repr(contents).encode())
+    fingerprint = sha256((seen.contents + held.contents).encode())
     return Images(train, held_out, readers[0], seen.rare_classes, seen.usual_size, fingerprint)

@@ -62,12 +62,14 @@ def _compress(
 ) -> CompressResult:
     if dist.rank:
         logging.getLogger(__package__).setLevel(logging.ERROR)
-    loaded = load_model(settings.weights, settings.variant, classes=settings.classes, progress=show)
+    loaded = load_model(
+        settings.weights, settings.variant, classes=settings.stated.classes, progress=show
+    )
     if (card := loaded.card).weights.random:
         raise PidnetError("random weights have no accuracy to keep; pass trained --weights")
     folder = CompressFolder(output_folder(path or f"runs/{card.file_stem}_compressed"))
     dist.on_rank0(lambda: folder.check(resume))
-    images = open_images(settings.data, card, settings.budget, show)
+    images = open_images(settings.data, settings.stated, card, settings.budget, show)
     size = settings.size or card.size or images.usual_size
     names = EvalSet(images.held_out, card, size).names
     criteria = Criteria.of(settings, names, images.held_out.labelled)

@@ -5,10 +5,10 @@ from numbers import Real
 from typing import get_args
 
 from pidnet_deploy.artifacts.card import Precision, Size
-from pidnet_deploy.artifacts.classes import ClassList
 from pidnet_deploy.core.errors import PidnetError, check_choice
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.core.limits import check_threads
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.evaluation.budget import Budget
 from pidnet_deploy.runtime.select import BACKENDS
 
@@ -26,7 +26,7 @@ class Settings:
     weights: PathLike
     data: PathLike
     variant: str | None
-    classes: ClassList | None
+    stated: DataOptions
     speedup: float | None
     budget: Budget
     against: PathLike | None

@@ -11,6 +11,8 @@ MAX_THREADS = 1024
 MAX_CLASSES = 256  # masks are uint8
 MAX_MODEL_BYTES = 2**31 - 1  # also the most that one ONNX file can hold
 MAX_TEXT_BYTES = 2**26
+MAX_ANNOTATION_BYTES = 2**32  # of one JSON file
+MAX_MASK_VALUE = 2**16 - 1
 
 
 def check_size(height: int, width: int, what: str, batch: int = 1) -> None:

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
+from pidnet_deploy.artifacts.class_files import ClassTable
+from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import printable, read_bytes, sha256
+from pidnet_deploy.data.class_tables import merged
+from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
+from pidnet_deploy.data.orientation import Photo
+from pidnet_deploy.data.raster import Raster
 
 # The split names that are recognised in the names of folders and lists.
 SPLIT_NAMES = ("train", "val", "test", "trainval", "valid", "validation", "training")
@@ -24,8 +27,8 @@ class Annotation(Protocol):
     def path(self) -> Path:
         """Return the file that holds it, which other annotations may share."""
 
-    def decode(self, *, as_colours: bool = False) -> tuple[NDArray[np.int32], bool]:
-        """Return each pixel's value, and whether the values are colours (0xRRGGBB) or ids."""
+    def decode(self, photo: Photo, orientation: Orientation | None) -> Raster:
+        """Return its pixels, in the size and orientation of the upright photo."""
 
     def sha256(self) -> str:
         """Hash its contents."""
@@ -38,11 +41,36 @@ class Sample(NamedTuple):
     annotation: Annotation | None
 
 
+class Listing(NamedTuple):
+    """What a format reads of one split."""
+
+    samples: Sequence[Sample]
+    classes: ClassTable | None = None  # where its annotations or its own description state them
+    notes: Sequence[str] = ()  # on what was left out
+
+
 class Split(NamedTuple):
     """A split that a format has detected. Its files are not listed until it is opened."""
 
-    source: Path  # the folder or the list file that holds its images
-    list_samples: Callable[[Path], list[Sample]]  # is called with `source`
+    source: Path  # the folder or the file that holds or lists its images
+    list_samples: Callable[[Path], Listing]  # is called with `source`
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A format's finding in a folder."""
+
+    name: FormatName
+    title: str
+    evidence: Path  # a file or folder by which it was recognised
+    splits: dict[str | None, Split]  # the name is None where the data is not split
+    labelled: bool = True
+    has_shapes: bool = False  # whose annotations name their classes, and need no ids or colours
+    covers: tuple[FormatName, ...] = ()  # plainer formats that see the same files
+
+    def describe(self) -> str:
+        """Name the format, and why the data is taken for it."""
+        return f"{self.title} ({self.evidence})"
 
 
 @dataclass(frozen=True)
@@ -52,6 +80,15 @@ class Dataset:
     root: Path
     split: str | None
     samples: tuple[Sample, ...]
+    layout: Layout = field(repr=False)
+    options: DataOptions
+    class_table: ClassTable | None  # as the user or the data states it
+    notes: tuple[str, ...]
+
+    def decode(self, sample: Sample) -> Raster:
+        """Return a labelled sample's annotation."""
+        assert sample.annotation
+        return sample.annotation.decode(Photo.read(sample.image), self.options.mask_orientation)
 
     @property
     def labelled(self) -> bool:
@@ -60,7 +97,20 @@ class Dataset:
 
     def joined(self, other: "Dataset") -> "Dataset":
         """Return both splits as one."""
-        return Dataset(self.root, None, self.samples + other.samples)
+        ours, theirs = self.class_table, other.class_table
+        table = ours or theirs
+        if ours and theirs and self.layout.has_shapes:
+            table = merged(ours, theirs)
+        elif ours and theirs and ours.rows != theirs.rows:
+            raise PidnetError(
+                f"{ours.source} and {theirs.source} list different classes; choose one with"
+                " --classes"
+            )
+        samples, notes = (
+            self.samples + other.samples,
+            tuple(dict.fromkeys(self.notes + other.notes)),
+        )
+        return replace(self, split=None, samples=samples, class_table=table, notes=notes)
 
     def subset(self, samples: Sequence[Sample]) -> "Dataset":
         """Return the same split with only these samples."""
@@ -84,6 +134,25 @@ class Dataset:
             for image, annotation in self.samples
         )
         return sha256("\n".join(lines).encode())
+
+    def label_settings(self) -> object:
+        """Return what else decides the labels, for the key of a cached result."""
+        table = self.class_table and (self.class_table.rows, self.class_table.void)
+        return (table, self.options.arguments()) if self.labelled else None
+
+
+def split_name(subset: str) -> str | None:
+    """Return the split that a tool's subset is. CVAT calls data with no splits `default`."""
+    return None if subset.lower() == "default" else subset.lower()
+
+
+def left_out(images: Sequence[Path], reason: str) -> list[str]:
+    """Return a note on images that have no annotation, if there are any."""
+    if not images:
+        return []
+    return [
+        f"images that are left out, as they have {reason}: {len(images)}, such as {images[0].name}"
+    ]
 
 
 def evenly_spaced(items: Sequence[Item], limit: int) -> list[Item]:

@@ -22,6 +22,18 @@ def files_in(
             yield path
 
 
+def files_directly_in(folder: Path, suffix: str) -> list[Path]:
+    """List a folder's own files that have this suffix, in any letter case."""
+    entries = _entries(folder)
+    return [folder / e.name for e in entries if e.name.lower().endswith(suffix) and e.is_file()]
+
+
+def files_named(folder: Path, names: Collection[str]) -> list[Path]:
+    """List a folder's own files that have one of these lower-case names, in any letter case."""
+    entries = _entries(folder) if folder.is_dir() else []
+    return [folder / e.name for e in entries if e.name.lower() in names and e.is_file()]
+
+
 def subfolder(folder: Path, relative: str) -> Path | None:
     """Find a folder inside another, ignoring letter case."""
     for name in relative.split("/"):

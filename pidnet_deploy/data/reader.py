@@ -5,48 +5,105 @@ from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path
-from pidnet_deploy.data.dataset import SPLIT_NAMES, Dataset, Split
-from pidnet_deploy.data.formats import image_folder, list_files, pascal_voc, split_folders
+from pidnet_deploy.data.class_tables import completed, find_class_table, with_stated_order
+from pidnet_deploy.data.dataset import SPLIT_NAMES, Dataset, Layout, Split
+from pidnet_deploy.data.formats import coco, labelme, mask_folders, pascal_voc, ultralytics
 from pidnet_deploy.data.masks import looks_like_a_mask
+from pidnet_deploy.data.options import DataOptions, FormatName
 from pidnet_deploy.imaging.images import SUFFIXES
 
 HELD_OUT = "held out"  # the split that is taken from the training images, where there is no other
-# To add a format, add its module here. Where two find the same split, the earlier one wins.
-_FORMATS = (list_files, pascal_voc, split_folders)
+_FORMATS = (coco, labelme, ultralytics, pascal_voc, mask_folders)  # to add one, add its module
+_NO_OPTIONS = DataOptions()
 
 
-def find_splits(root: Path) -> dict[str | None, Split]:
-    """Return a data set's splits by name. The name is None where the data is not split."""
-    splits: dict[str | None, Split] = {}
-    for module in _FORMATS:
-        splits = module.find_splits(root) | splits
-    in_order: dict[str | None, Split] = {n: splits[n] for n in SPLIT_NAMES if n in splits}
-    return in_order | splits or image_folder.find_splits(root)
+class EmptySplitError(PidnetError):
+    """A split has no images. Tools export such splits."""
 
 
-def open_dataset(path: PathLike | Dataset, split: str | None = None, usual: str = "val") -> Dataset:
-    """Open a data set, a list file, a folder of images or one image.
+class TwoFormatsError(PidnetError):
+    """A folder holds labels in two formats."""
+
+    first: FormatName
+
+
+def find_layout(root: Path, options: DataOptions = _NO_OPTIONS) -> Layout:
+    """Detect the format. Where none finds labels, the result is the folders of images."""
+    if not root.exists():
+        raise PidnetError(f"{root} does not exist")
+    found = [layout for module in _FORMATS for layout in module.detect(root)]
+    labelled = [layout for layout in found if layout.labelled]
+    if options.data_format:
+        if not (chosen := [layout for layout in found if layout.name == options.data_format]):
+            looks = f"; it is {labelled[0].describe()}" if labelled else ""
+            raise PidnetError(f"{root} is not in the format {options.data_format}{looks}")
+        labelled = chosen
+    else:
+        covered = {name for layout in labelled for name in layout.covers}
+        labelled = [layout for layout in labelled if layout.name not in covered]
+    if len(labelled) > 1:
+        first, second = labelled[:2]
+        advice = f"choose with --data-format {first.name} or {second.name}"
+        error = TwoFormatsError(
+            f"{root} is both {first.describe()} and {second.describe()};"
+            f" {'pass the file of the one to use' if first.name == second.name else advice}"
+        )
+        error.first = first.name
+        raise error
+    layout = (labelled or found)[0]
+    usual: dict[str | None, Split] = {
+        n: layout.splits[n] for n in SPLIT_NAMES if n in layout.splits
+    }
+    return replace(layout, splits=usual | layout.splits)
+
+
+def open_dataset(
+    path: PathLike | Dataset,
+    split: str | None = None,
+    usual: str = "val",
+    options: DataOptions = _NO_OPTIONS,
+) -> Dataset:
+    """Open a data set, its annotation file, a folder of images or one image.
 
     With no `split`, this opens the only one, or else the one whose name starts with `usual`.
     """
     if isinstance(path, Dataset):
         return path
-    root = as_path(path, "the data")
-    if not root.exists():
-        raise PidnetError(f"{root} does not exist")
-    splits = find_splits(root)
-    names = [name for name in splits if name]
-    if split is None and len(splits) == 1:
-        [split] = splits
+    layout = find_layout(root := as_path(path, "the data"), options)
+    names = [name for name in layout.splits if name]
+    if split is None and len(layout.splits) == 1:
+        [split] = layout.splits
     elif split is None:
         split = min((name for name in names if name.startswith(usual)), key=len, default=usual)
-    if split not in splits:
+    if split not in layout.splits:
         advice = f"choose with --split from {', '.join(names)}" if names else "leave --split out"
         raise PidnetError(f"{root} has no split named {split!r}; {advice}")
-    source, list_samples = splits[split]
-    if not (samples := list_samples(source)):
-        raise PidnetError(f"{source} holds no images ({', '.join(sorted(SUFFIXES))})")
-    return Dataset(root, split, tuple(samples))
+    return open_split(root, layout, split, options)
+
+
+def open_split(root: Path, layout: Layout, split: str | None, options: DataOptions) -> Dataset:
+    """List one split's samples, and settle its classes as far as they are stated."""
+    source, list_samples = layout.splits[split]
+    samples, own, notes = list_samples(source)
+    if not samples:
+        raise EmptySplitError(f"{source} holds no images ({', '.join(sorted(SUFFIXES))})")
+    table = None
+    if samples[0].annotation:
+        stated = options.table
+        complete = stated and (stated.has_ids or stated.rows[0].colour)
+        if own is None and not complete:
+            folders = [source, source.parent] if source != root else []
+            inside = (folder for folder in folders if folder.is_relative_to(root))
+            named_split = [root.resolve().parent] if root.resolve().name in SPLIT_NAMES else []
+            try:
+                own = find_class_table([*inside, root, *named_split])
+            except PidnetError:
+                if not stated:  # which settles it
+                    raise
+        if stated and own:
+            table = (with_stated_order if layout.has_shapes else completed)(stated, own)
+        table = table or stated or own
+    return Dataset(root, split, tuple(samples), layout, options, table, tuple(notes))
 
 
 def open_calibration(calib: PathLike | Dataset | None, precision: str | None) -> Dataset | None:
@@ -55,9 +112,14 @@ def open_calibration(calib: PathLike | Dataset | None, precision: str | None) ->
         raise PidnetError(
             "--int8 and --calib FOLDER go together: INT8 is calibrated on your images"
         )
-    dataset = None if calib is None else open_dataset(calib, usual="train")
-    if dataset:
-        refuse_masks(dataset, "calibrate on the images themselves")
+    if calib is None:
+        return None
+    try:
+        dataset = open_dataset(calib, usual="train")
+    except TwoFormatsError as error:  # calibration needs only the images
+        options = DataOptions(data_format=error.first)
+        dataset = open_dataset(calib, usual="train", options=options).without_labels()
+    refuse_masks(dataset, "calibrate on the images themselves")
     return dataset
 
 
@@ -67,15 +129,18 @@ def refuse_masks(dataset: Dataset, advice: str) -> None:
         raise PidnetError(f"{dataset.root} holds masks of class ids; {advice}")
 
 
-def training_splits(root: Path, *, need_labels: bool = True) -> tuple[Dataset, Dataset]:
+def training_splits(
+    root: Path, options: DataOptions = _NO_OPTIONS, *, need_labels: bool = True
+) -> tuple[Dataset, Dataset]:
     """Return the training and validation sets. With only one split, its last tenth is held out."""
-    train = open_dataset(root, usual="train")
+    train = open_dataset(root, usual="train", options=options)
     if need_labels and not train.labelled:
-        raise PidnetError(f"{root} has images but no masks; docs/train.md lists the layouts")
-    if any(name and name.startswith("val") and name != train.split for name in find_splits(root)):
-        validation = open_dataset(root, usual="val")
+        raise PidnetError(f"{root} has images but no labels; docs/data.md lists the formats")
+    names = [name for name in train.layout.splits if name and name != train.split]
+    if name := min((name for name in names if name.startswith("val")), key=len, default=None):
+        validation = open_split(root, train.layout, name, options)
         if need_labels and not validation.labelled:
-            raise PidnetError(f"the split {validation.split} of {root} has no masks")
+            raise PidnetError(f"the split {validation.split} of {root} has no labels")
         return train, validation
     if len(train.samples) < 2:
         raise PidnetError(f"{root} has one image; training needs another to validate on")

@@ -7,11 +7,11 @@ from itertools import count
 from pathlib import Path
 
 from pidnet_deploy.artifacts.card import format_size
-from pidnet_deploy.artifacts.classes import ClassList
 from pidnet_deploy.compression.settings import MAX_SPEEDUP
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.data.reader import HELD_OUT, training_splits
 from pidnet_deploy.deployment.choice import needed_speedup
 from pidnet_deploy.deployment.goal import Goal
@@ -39,7 +39,7 @@ def compress_advice(
     data: PathLike | None,
     against: PathLike | None,
     variant: str | None,
-    classes: ClassList | None,
+    stated: DataOptions,
     threads: int | None,
 ) -> CompressAdvice:
     """Write the command. Where this run lacks one of its inputs, a note says what to fill in."""
@@ -56,7 +56,7 @@ def compress_advice(
     if model.card.weights.random:
         weights = "YOUR_WEIGHTS"
         notes.append(f"random weights cannot be compressed, so put trained ones for {weights}")
-    if (held_out := _held_out(data)) and held_out.split == HELD_OUT:
+    if (held_out := _held_out(data, stated)) and held_out.split == HELD_OUT:
         notes.append(
             "this data has no val split, so that command trains on images that this one scores;"
             " give it other images, or the next score here will be inflated"
@@ -64,6 +64,7 @@ def compress_advice(
     if not held_out:
         data = "YOUR_IMAGES"
         notes.append(f"it trains on your own images, so put a folder of them for {data}")
+    classes = stated.classes
     if classes is not None and not isinstance(classes, str | os.PathLike):
         classes = "YOUR_CLASSES"
         notes.append(f"put a file with one class a line for {classes}")
@@ -78,6 +79,7 @@ def compress_advice(
         ("--threads", threads),
         ("--variant", variant),
         ("--classes", _path(classes)),
+        *stated.arguments(),
         ("--against", _path(against)),
         ("--max-miou-drop", budget.max_miou_drop),
         *(("--max-class-drop", drop) for drop in class_drop_arguments(gate)),
@@ -89,10 +91,10 @@ def compress_advice(
     return CompressAdvice(shlex.join(["pidnet-compress", *words]), candidate, speedup, notes)
 
 
-def _held_out(data: PathLike | None) -> Dataset | None:
+def _held_out(data: PathLike | None, stated: DataOptions) -> Dataset | None:
     """Return the images that compression would judge on, if it can use this data."""
     try:
-        return None if data is None else training_splits(Path(data), need_labels=False)[1]
+        return None if data is None else training_splits(Path(data), stated, need_labels=False)[1]
     except PidnetError:  # such as a single image
         return None
 

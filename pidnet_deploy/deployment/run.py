@@ -1,5 +1,6 @@
 """One run of `pidnet-deploy`: build the candidates, measure them, choose one and report."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike
 from pidnet_deploy.core.limits import check_threads, checked_size
 from pidnet_deploy.core.workers import usable_cores
+from pidnet_deploy.data.options import DataOptions, FormatName, Orientation, VoidList
 from pidnet_deploy.deployment import old_engines
 from pidnet_deploy.deployment.advice import compress_advice, unused_folder
 from pidnet_deploy.deployment.candidates import CandidateBuilder, bench_command
@@ -53,6 +55,9 @@ def deploy(
     folder: PathLike = "deploy",
     *,
     split: str | None = None,
+    void: VoidList = (),
+    mask_orientation: Orientation | None = None,
+    data_format: FormatName | None = None,
     calib: PathLike | None = None,
     sizes: Sequence[Size] = (),
     max_latency: float | None = None,
@@ -84,7 +89,8 @@ def deploy(
         raise PidnetError(f"--size takes at most {_MAX_SIZES} sizes")
     out, inputs = open_folder(folder), [*sources, data, calib, classes, against]
     check_reports(out, (REPORT, RESULTS), inputs)
-    splits, (devices, notes) = divide_data(data, split, calib), _devices(device)
+    stated = DataOptions(classes, void, mask_orientation, data_format)
+    splits, (devices, notes) = divide_data(data, split, calib, stated), _devices(device)
     labelled = bool(splits.final and splits.final.labelled)
     budget.require_labels(labelled)
     check_headers(splits)
@@ -141,6 +147,7 @@ def deploy(
 
     images = data or calib
     options = bench_options(None, data=Path(images) if images else None, split=split)
+    options += "".join(f" {flag} {shlex.quote(value)}" for flag, value in stated.arguments())
     if not goal.trades_accuracy:  # otherwise the bench checks a plan against its own weights
         options += bench_options(
             gate if labelled else None,
@@ -164,7 +171,7 @@ def deploy(
             data=images,
             against=against,
             variant=variant,
-            classes=classes,
+            stated=stated,
             threads=threads,
         )
     if busy := final.busy or any(candidate.timed_busy() for candidate in candidates):

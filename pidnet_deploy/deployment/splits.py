@@ -9,7 +9,8 @@ from pathlib import Path
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, printable, read_bytes, sha256
 from pidnet_deploy.data.dataset import Dataset, Sample, evenly_spaced
-from pidnet_deploy.data.reader import find_splits, open_calibration, open_dataset
+from pidnet_deploy.data.options import DataOptions
+from pidnet_deploy.data.reader import open_calibration, open_dataset, open_split
 
 _MAX_IMAGES = 100  # for calibration, and as many again for selection
 _MIN_TO_DIVIDE = 4
@@ -39,11 +40,13 @@ class DataSplits:
         return lines
 
 
-def divide_data(data: PathLike | None, split: str | None, calib: PathLike | None) -> DataSplits:
+def divide_data(
+    data: PathLike | None, split: str | None, calib: PathLike | None, stated: DataOptions
+) -> DataSplits:
     """Hold the final images out: as a split if there are two, and otherwise as the second half."""
     calibration = None if calib is None else open_calibration(calib, "int8")
     if data is not None:
-        final = open_dataset(data, split)
+        final = open_dataset(data, split, options=stated)
     elif split:
         raise PidnetError("--split needs --data")
     elif calibration:  # real images are a better test than drawn ones
@@ -65,7 +68,7 @@ def divide_data(data: PathLike | None, split: str | None, calib: PathLike | None
 
 def fingerprint(data: Dataset | None) -> str:
     """Hash the paths and the contents of images and their labels."""
-    return sha256(repr(data and (data.samples, data.sha256())).encode())
+    return sha256(repr(data and (data.samples, data.sha256(), data.label_settings())).encode())
 
 
 def _describe(data: Dataset) -> str:
@@ -75,9 +78,9 @@ def _describe(data: Dataset) -> str:
 
 def _training_split(final: Dataset) -> Dataset | None:
     """Return the training images outside `final`. They have labels exactly if `final` has."""
-    for name in find_splits(final.root):
+    for name in final.layout.splits:
         if name and name.startswith("train") and name != final.split:
-            train = open_dataset(final.root, name)
+            train = open_split(final.root, final.layout, name, final.options)
             if not final.labelled:
                 train = train.without_labels()
             if train.labelled == final.labelled and (unseen := _excluding(train.samples, final)):

@@ -15,6 +15,7 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike, as_path, atomic_writer, output_path, printable
 from pidnet_deploy.core.limits import checked_size
 from pidnet_deploy.data.dataset import Dataset
+from pidnet_deploy.data.options import DataOptions, FormatName, Orientation, VoidList
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation import predictors
 from pidnet_deploy.evaluation.budget import NO_LABELS, Budget, ClassDrops
@@ -22,6 +23,7 @@ from pidnet_deploy.evaluation.comparison import Observer, Predictor, compare
 from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalSet
 from pidnet_deploy.evaluation.gate import GATES, Gate
 from pidnet_deploy.evaluation.label_check import check_labels
+from pidnet_deploy.evaluation.mistakes import BoundaryCounts
 from pidnet_deploy.evaluation.onnx_check import check_onnx_output
 from pidnet_deploy.evaluation.performance import measure_performance, time_stream
 from pidnet_deploy.evaluation.predictors import Baseline, MultiScale, Runner
@@ -45,6 +47,9 @@ def bench(
     data: PathLike | Dataset | None = None,
     *,
     split: str | None = None,
+    void: VoidList = (),
+    mask_orientation: Orientation | None = None,
+    data_format: FormatName | None = None,
     weights: PathLike | None = None,
     against: PathLike | None = None,
     baseline: PathLike | None = None,
@@ -81,7 +86,8 @@ def bench(
         raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
     if split and not data:
         raise PidnetError("--split needs --data")
-    dataset = open_dataset(data, split) if data else None
+    stated = DataOptions(options.get("classes"), void, mask_orientation, data_format)
+    dataset = open_dataset(data, split, options=stated) if data else None
     budget.require_labels(bool(dataset and dataset.labelled))
 
     with Segmenter(engine, progress=progress, **options) as segmenter, ExitStack() as stack:
@@ -154,6 +160,8 @@ class _Bench:
             )
         budget, examples, trained = self.budget, self._examples, not self._card.weights.random
         check_order = self._baseline_name if trained else None
+        self._boundaries = BoundaryCounts(len(examples.names))
+        observers = [*observers, self._boundaries]
         self._comparator = compare(examples, ours, theirs, observers, check_order, self.progress)
         self._comparison = result = self._comparator.result()
         budget.require_labels(result.miou is not None, _ALL_VOID)
@@ -200,6 +208,7 @@ class _Bench:
             miou_drop=comparison.miou_drop,
             miou_drop_interval=comparison.miou_drop_interval,
             comparison=comparison,
+            mistakes=self._boundaries.mistakes(self._comparator.engine, examples.names),
             gate=gate,
             passed=not failures,
             failures=failures,
@@ -234,6 +243,7 @@ class _Bench:
                 f"{self._baseline_name} itself scores only {baseline.miou:.1f} mIoU; check that the"
                 " weights and their classes suit the data"
             )
+        yield from self._examples.reader.notes if self._examples.reader else ()
         yield from self._notes
         if isinstance(self.baseline, SavedBaseline):
             yield f"the baseline was saved on {baseline.machine.hardware()}"

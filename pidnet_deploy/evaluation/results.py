@@ -13,6 +13,7 @@ from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.machine import Machine
 from pidnet_deploy.evaluation.memory import MemoryUse
+from pidnet_deploy.evaluation.mistakes import Mistakes
 from pidnet_deploy.evaluation.timing import Latency
 
 SCHEMA_VERSION = 1  # rises when a field is removed or changes its meaning
@@ -67,6 +68,7 @@ class Report(Measurements, kw_only=True):
     miou_drop: float | None
     miou_drop_interval: tuple[float, float] | None
     comparison: Comparison
+    mistakes: Mistakes | None = None  # with labels
     gate: Gate
     passed: bool
     failures: list[str]

@@ -10,7 +10,7 @@ from pidnet_deploy.artifacts.classes import CITYSCAPES, canonical
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import atomic_writer
 from pidnet_deploy.data.dataset import Dataset
-from pidnet_deploy.data.labels import CITYSCAPES_IDS
+from pidnet_deploy.data.public_sets import CITYSCAPES_IDS
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.examples import EvalImage
 

@@ -1,7 +1,7 @@
 """Strict loading of a checkpoint of any architecture, and our own checkpoint format."""
 
-import re
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from pidnet_deploy.artifacts.card import METADATA_KEY, Colour, Weights, stored_card
+from pidnet_deploy.artifacts.card import METADATA_KEY, Card, Colour, Weights, stored_card
 from pidnet_deploy.artifacts.classes import (
     CITYSCAPES,
     Classes,
@@ -26,13 +26,14 @@ from pidnet_deploy.core.files import sha256
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES, check_class_count
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.architecture import Architecture, StateDict, Variant
-from pidnet_deploy.models.containers import RUN_KEY, pack, unpack
+from pidnet_deploy.models.containers import RUN_KEY, Contents, pack, unpack
 from pidnet_deploy.models.named import IN_MEMORY, Source, find_original
 from pidnet_deploy.models.network import Network, normalise
 from pidnet_deploy.models.registry import ARCHITECTURES, find_variant, variant_of
+from pidnet_deploy.models.wrappers import Found, choose_network, find_networks
 
-_WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+")  # from DDP, a trainer or torch.compile
 _BN_COUNTER = "num_batches_tracked"  # which checkpoints may lack
+_FOREIGN_TENSORS = 10  # with more unknown ones, an incomplete network is another architecture
 
 
 class BackboneOnlyError(PidnetError):
@@ -100,10 +101,21 @@ def _read(source: Source) -> Network:
     if RUN_KEY in contents.metadata:
         raise PidnetError(f"{file} is the state of a run; use best.safetensors beside it")
     card = stored_card(contents.metadata, file)
-    variant = variant_of(card, file) if card else None
-    candidates = [variant.architecture] if variant else ARCHITECTURES
-    architecture, state, original_keys = _translate(contents.tensors, candidates, file)
+    candidates = [variant_of(card, file).architecture] if card else ARCHITECTURES
+    if not (found := find_networks(contents.tensors, candidates)):
+        known = " or ".join(architecture.label for architecture in candidates)
+        keys = _first_few([*contents.tensors])
+        raise PidnetError(f"{file} is not a {known} checkpoint: its keys are {keys}")
+    build = partial(_build, source=source, card=card, contents=contents)
+    return choose_network(found, build, file, source.part)
 
+
+def _build(found: Found, source: Source, card: Card | None, contents: Contents) -> Network:
+    """Return the network of some tensors, if they are exactly one."""
+    file, variant = source.file, variant_of(card, source.file) if card else None
+    _, architecture, state, original_keys = (
+        found if card else found.without_extras(_modules(found.architecture))
+    )
     backbone = architecture.backbone_variant(state)
     if backbone:
         variant = find_variant(backbone)
@@ -151,20 +163,14 @@ def _read(source: Source) -> Network:
     return model
 
 
-def _translate(
-    tensors: StateDict, candidates: list[Architecture[Any]], file: object
-) -> tuple[Architecture[Any], StateDict, dict[str, str]]:
-    """Return the architecture, the tensors under our keys, and the file's own key for each."""
-    bare = {_WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
-    for architecture in candidates:
-        if names := architecture.translate_keys(list(bare)):
-            state = {ours: bare[theirs] for theirs, ours in names.items()}
-            if len(bare) != len(tensors) or len(state) != len(names):
-                raise PidnetError(f"{file} holds more than one copy of the network; save just one")
-            state = architecture.implied_tensors(state, list(bare)) | state
-            return architecture, state, {ours: theirs for theirs, ours in names.items()}
-    known = " or ".join(architecture.label for architecture in candidates)
-    raise PidnetError(f"{file} is not a {known} checkpoint: its keys are {_first_few([*tensors])}")
+@cache
+def _modules(architecture: Architecture[Any]) -> set[str]:
+    """Name the top-level modules that any of an architecture's presets has."""
+    with torch.device("meta"):
+        models = [
+            architecture.identify(config).build(2) for config in architecture.presets.values()
+        ]
+    return {name for model in models for name, _ in model.named_children()}
 
 
 def _preset_with_more_layers(architecture: Architecture[Any], state: StateDict) -> Variant | None:
@@ -203,9 +209,16 @@ def _matching_network(
     with torch.device("meta"):
         model = variant.build(classes, auxiliary=any(key.startswith(other_heads) for key in state))
     wanted = model.state_dict()
-    if missing := missing_modules(wanted, state):
+    extra = [original_keys[key] for key in state if key not in wanted]
+    if (missing := missing_modules(wanted, state)) and len(extra) > _FOREIGN_TENSORS:
+        known = ", ".join(architecture.label for architecture in ARCHITECTURES)
+        raise PidnetError(
+            f"{file} holds a network that is none of ours ({known}): it has layers such as"
+            f" {_first_few(extra, 3)}"
+        )
+    if missing:
         raise PidnetError(f"{file} is incomplete; these are missing: {_first_few(missing)}")
-    if extra := [original_keys[key] for key in state if key not in wanted]:
+    if extra:
         raise PidnetError(f"{file} has tensors that {variant.title} does not: {_first_few(extra)}")
     for key, tensor in state.items():
         found, needed = tuple(tensor.shape), tuple(wanted[key].shape)

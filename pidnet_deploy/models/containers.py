@@ -6,7 +6,8 @@ import re
 import threading
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES
+from pidnet_deploy.models import legacy_files
 
 RUN_KEY = "pidnet_run"  # in the metadata of a training run's saved state
 # What training checkpoints pickle beside their tensors. None of it is ever imported or called.
@@ -25,14 +27,22 @@ _IGNORED_GLOBALS = (
         for core in ("core", "_core")
         for name in ("scalar", "_reconstruct")
     ),
+    *(
+        f"builtins.{name}"
+        for name in "getattr int float str bool list dict tuple range slice".split()
+    ),
+    *(f"datetime.{name}" for name in ("datetime", "date", "timedelta", "timezone")),
+    *(f"pathlib{module}.{name}Path" for module in ("", "._local") for name in ("Posix", "Windows")),
     "numpy.dtype",
     "numpy.ndarray",
-    "builtins.getattr",
+    "functools.partial",
     "mmengine.logging.history_buffer.HistoryBuffer",
-    "argparse.Namespace",
-    "pathlib.PosixPath",
-    "pathlib.WindowsPath",
 )
+# Any other class stands in as a dict, which may hold the weights. A function is refused.
+_CLASS = re.compile(r"(?!subprocess\.)[\w.]*\._?[A-Z]\w*|collections\.defaultdict")
+_MAX_CLASSES = 200
+_MAX_DEPTH = 16
+_MODULE_PARTS = "_parameters", "_buffers", "_modules"
 _GLOBALS_LOCK = threading.Lock()  # torch keeps one list of allowed names for the process
 
 
@@ -46,10 +56,24 @@ class _Placeholder:
         pass
 
 
+class _AsDict:
+    """Takes the place of a pickled class, and keeps its items and attributes."""
+
+    def __new__(cls, *args: object) -> Any:
+        return OrderedDict(args[0] if args and isinstance(args[0], dict) else {})
+
+
+class _AsList:
+    """Takes the place of `deque`."""
+
+    def __new__(cls, *args: object) -> Any:
+        return []
+
+
 class Contents(NamedTuple):
     """The parts of a checkpoint that are used."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor]  # by their path through the file's dicts, joined with dots
     metadata: dict[str, str]  # safetensors'
     dataset_meta: dict[str, Any]  # mmsegmentation's
 
@@ -66,17 +90,17 @@ def unpack(data: bytes, source: object) -> Contents:
             what = "a Git LFS pointer, not a checkpoint; run `git lfs pull`"
         raise PidnetError(f"{source} is {what}")
 
-    _check_sums(data, source)
+    if data.startswith(b"PK"):
+        _check_sums(data, source)
+    else:
+        try:
+            data = legacy_files.as_zip(data)
+        except (ValueError, LookupError) as error:
+            raise _damaged(source, error) from error
     top = _unpickle(data, source)
-    state = top
-    for key in ("model", "state_dict", "model_state_dict"):
-        if isinstance(state, dict) and isinstance(state.get(key), dict):
-            state = state[key]
-    items = state.items() if isinstance(state, dict) else ()
-    tensors = {k: v for k, v in items if isinstance(k, str) and isinstance(v, Tensor)}
-    if not tensors:
+    if not (tensors := dict(_find_tensors(top, "", {}))):
         raise PidnetError(f"{source} is not a checkpoint: it holds no state dict")
-    meta = top.get("meta")
+    meta = top.get("meta") if isinstance(top, dict) else None
     dataset_meta = meta.get("dataset_meta") if isinstance(meta, dict) else None
     return Contents(tensors, {}, dataset_meta if isinstance(dataset_meta, dict) else {})
 
@@ -98,34 +122,67 @@ def _unpack_safetensors(data: bytes, source: object) -> Contents:
 
 def _check_sums(data: bytes, source: object) -> None:
     """torch ignores its zip's checksums, and damaged weights would pass every later check."""
-    if data.startswith(b"PK"):
-        try:
-            with ZipFile(io.BytesIO(data)) as archive:
-                if sum(member.file_size for member in archive.infolist()) > MAX_MODEL_BYTES:
-                    raise PidnetError(f"{source} unpacks to more than {MAX_MODEL_BYTES:,} bytes")
-                for member in archive.infolist():
-                    if member.CRC:  # 0 where they were turned off on saving
-                        archive.read(member)
-        except (BadZipFile, ValueError, RuntimeError, EOFError, OSError, zlib.error) as error:
-            raise _damaged(source, error) from error
+    try:
+        with ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_MODEL_BYTES:
+                raise PidnetError(f"{source} unpacks to more than {MAX_MODEL_BYTES:,} bytes")
+            for member in archive.infolist():
+                if member.CRC:  # 0 where they were turned off on saving
+                    archive.read(member)
+    except (BadZipFile, ValueError, RuntimeError, EOFError, OSError, zlib.error) as error:
+        raise _damaged(source, error) from error
+
+
+def _find_tensors(
+    value: object, path: str, seen: dict[int, object]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor in dicts, lists and pickled modules. A container is entered once."""
+    if isinstance(value, Tensor):
+        yield path.removesuffix("."), value
+    if (
+        not isinstance(value, dict | list | tuple)
+        or id(value) in seen
+        or path.count(".") > _MAX_DEPTH
+    ):
+        return
+    seen[id(value)] = value
+    attributes = getattr(value, "__dict__", {})
+    if "_modules" in attributes:
+        parts = [part for name in _MODULE_PARTS if isinstance(part := attributes.get(name), dict)]
+    else:
+        parts = [value or attributes] if isinstance(value, dict) else [dict(enumerate(value))]
+    for key, item in (pair for part in parts for pair in part.items()):
+        if isinstance(key, str | int) and isinstance(item, Tensor | dict | list | tuple):
+            yield from _find_tensors(item, f"{path}{key}.", seen)
 
 
 def _unpickle(data: bytes, source: object) -> Any:
-    # torch keeps allowed objects in a set, so each name needs a class of its own.
-    allowed: list[Any] = [(type("Ignored", (_Placeholder,), {}), name) for name in _IGNORED_GLOBALS]
-    try:
-        with _GLOBALS_LOCK, torch.serialization.safe_globals(allowed), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise PidnetError(
-                f"{source} would run code ({refused[1]}) if it were loaded, and is refused;"
-                " save model.state_dict() instead"
-            ) from error
-        if "TorchScript" in str(error):
-            raise PidnetError(f"{source} is TorchScript; pass a saved state dict") from error
-        raise _damaged(source, error) from error
+    """Load with torch's restricted unpickler, and a stand-in for each class that it refuses."""
+    stand_ins: dict[str, type] = dict.fromkeys(_IGNORED_GLOBALS, _Placeholder)
+    stand_ins["collections.deque"] = _AsList
+    while True:
+        # torch keeps allowed objects in a set, so each name needs a class of its own.
+        allowed: list[Any] = [(type("StandIn", (kind,), {}), k) for k, kind in stand_ins.items()]
+        try:
+            with (
+                _GLOBALS_LOCK,
+                torch.serialization.safe_globals(allowed),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged pickle can raise anything
+            if "TorchScript" in str(error):
+                raise PidnetError(f"{source} is TorchScript; pass a saved state dict") from error
+            if not (refused := re.search(r"GLOBAL ([\w.]+)", str(error))):
+                raise _damaged(source, error) from error
+            name = refused[1]
+            if name in stand_ins or not _CLASS.fullmatch(name) or len(stand_ins) > _MAX_CLASSES:
+                raise PidnetError(
+                    f"{source} would run code ({name}) if it were loaded, and is refused;"
+                    " save model.state_dict() instead"
+                ) from error
+            stand_ins[name] = _AsDict
 
 
 def _damaged(source: object, error: Exception) -> PidnetError:

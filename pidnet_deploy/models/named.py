@@ -1,6 +1,7 @@
 """Finding weights: by path, by name, or from the card of an exported file."""
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Source(NamedTuple):
     variant: str | None  # what the user asked for
     file: Path | None  # None for random weights
     data: bytes
+    part: str | None = None  # the network to take from a file that has several
 
 
 def locate(weights: PathLike, variant: str | None = None, *, progress: bool = False) -> Source:
@@ -59,9 +61,18 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
     file = as_path(weights, "the model")
     if not file.suffix and not file.exists():
         raise PidnetError(f"{file} is neither a file nor a weights name ({', '.join(NAMES)})")
-    data = read_bytes(file)
-    name = printable(file.name)
-    return Source(Weights(name, sha256(data), name), variant, file, data)
+    (whole, part), name = _split_part(file), printable(file.name)
+    data = read_bytes(whole)
+    digest = sha256(data + os.fsencode(part) if part else data)
+    return Source(Weights(name, digest, name), variant, file, data, part)
+
+
+def _split_part(path: Path) -> tuple[Path, str | None]:
+    """Split `FILE#KEY`, which names one of the networks in a checkpoint."""
+    whole, _, part = path.name.rpartition("#")
+    if whole and part and not path.exists() and path.with_name(whole).is_file():
+        return path.with_name(whole), part
+    return path, None
 
 
 def find_original(card: Card, artefact: Path, weights: PathLike | None, progress: bool) -> Source:
@@ -86,7 +97,7 @@ def find_original(card: Card, artefact: Path, weights: PathLike | None, progress
         places = [*locations.lookup(wanted.sha256), *beside]
     state = f"were not found as {wanted.name}, here or beside it"
     for place in places:
-        if isinstance(place, str) or Path(place).is_file():
+        if isinstance(place, str) or _split_part(Path(place))[0].is_file():
             source = locate(place, card.variant, progress=progress)
             if source.weights.sha256 == wanted.sha256:
                 return source

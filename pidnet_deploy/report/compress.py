@@ -7,7 +7,7 @@ from pidnet_deploy.evaluation.compression_results import CompressResult, Footpri
 from pidnet_deploy.evaluation.gate import format_interval
 from pidnet_deploy.report import page, wording
 from pidnet_deploy.report.charts import Point, stacked_bar
-from pidnet_deploy.report.markup import Child, Markup, table, tag
+from pidnet_deploy.report.markup import Child, Markup, section, table, tag
 from pidnet_deploy.report.summaries import counted
 from pidnet_deploy.report.wording import number
 
@@ -75,7 +75,7 @@ def compress_page(result: CompressResult, failures: Callable[[Trial], list[str]]
         page.classes(comparison, result.card, "Pruned"),
         tag("p", _SMALL_CLASSES, class_="aside"),
         _widths(before, after),
-        page.section("Machine, versions and method", page.facts(facts)),
+        section("Machine, versions and method", page.facts(facts)),
     ]
     opening = [missed, page.figure_tiles(figures), page.notes(result.notes)]
     return page.document(result.card, result.passed, headline, opening, sections)
@@ -117,7 +117,7 @@ def _widths(before: Footprint, after: Footprint) -> Markup:
         rows.append([path.removesuffix(".conv"), bar, str(width), str(kept or "removed")])
     key = tag("p", "Output channels of each conv. Green is kept.", class_="aside")
     head = ["Layer", "", "Before", "After"]
-    return page.section("Each layer's width", key, table(head, rows, "classes"))
+    return section("Each layer's width", key, table(head, rows, "classes"))
 
 
 def _setting(result: CompressResult) -> dict[str, str]:

@@ -27,6 +27,11 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Markup:
     return Markup(f"<{start}>{_joined(children)}</{name}>")
 
 
+def section(title: str, *children: Child) -> Markup:
+    """Return one part of a page."""
+    return tag("section", tag("h2", title), children)
+
+
 def table(head: Sequence[str], rows: Iterable[Sequence[Child]], kind: str | None = None) -> Markup:
     """Return a table. Each cell carries its heading, which a phone shows beside the value."""
     lines = (

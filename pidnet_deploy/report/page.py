@@ -1,6 +1,5 @@
 """The bench's self-contained HTML page, and the sections that the other pages share with it."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +10,9 @@ from pidnet_deploy.evaluation.results import Report
 from pidnet_deploy.report import wording
 from pidnet_deploy.report.charts import Point, scatter, stacked_bar
 from pidnet_deploy.report.differences import Difference
-from pidnet_deploy.report.markup import Child, Markup, table, tag
+from pidnet_deploy.report.markup import Child, Markup, section, table, tag
+from pidnet_deploy.report.mistakes import mistake_sections
+from pidnet_deploy.report.pictures import picture_row, swatch
 from pidnet_deploy.report.wording import PHASE_NAMES, number
 
 _STYLE = Path(__file__).with_suffix(".css")
@@ -41,25 +42,25 @@ def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
 
 def document(card: Card, passed: bool, headline: str, opening: Child, sections: Child) -> bytes:
     """Return a page that opens with its verdict."""
+    word = "PASS" if passed else "FAIL"
+    title = tag("h1", tag("span", word), " ", headline)
+    notice = card.notice()
+    header = tag("header", title, opening, notice and tag("p", notice, class_="aside"), class_=word)
+    return html_page(headline, [header, sections])
+
+
+def html_page(title: str, body: Child, generator: str | None = None) -> bytes:
+    """Return a page that needs no other file, and runs no script."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", headline),
+        generator and tag("meta", name="generator", content=generator),
+        tag("title", title),
         tag("style", Markup(_STYLE.read_text())),
     )
-    word = "PASS" if passed else "FAIL"
-    title = tag("h1", tag("span", word), " ", headline)
-    notice = card.notice()
-    header = tag("header", title, opening, notice and tag("p", notice, class_="aside"), class_=word)
-    html = tag("html", head, tag("body", header, sections), lang="en")
-    return f"<!doctype html>\n{html}\n".encode()
-
-
-def section(title: str, *children: Child) -> Markup:
-    """Return one part of the page."""
-    return tag("section", tag("h2", title), children)
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n".encode()
 
 
 def facts(rows: Mapping[str, str | None]) -> Markup:
@@ -123,8 +124,13 @@ def details(report: Report, worst: Sequence[Difference], *method: Child) -> list
         "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
     }
     closing = section("Machine, versions and method", method, facts(setting))
-    pictures = _differences(worst, wording.baseline_name(report))
-    return [_phases(report), classes(report.comparison, report.card, "Engine"), pictures, closing]
+    pictures = _differences([x for x in worst if not x.from_labels], wording.baseline_name(report))
+    sections = [_phases(report), classes(report.comparison, report.card, "Engine")]
+    if report.mistakes:
+        sections += mistake_sections(
+            report.mistakes, report.card, [x for x in worst if x.from_labels]
+        )
+    return [*sections, pictures, closing]
 
 
 def _phases(report: Report) -> Markup:
@@ -146,7 +152,7 @@ def classes(comparison: Comparison, card: Card, model: str) -> Markup:
     rows: list[list[Child]] = []
     pairs = zip(comparison.classes.items(), card.palette, strict=True)
     for (name, stats), colour in pairs:
-        label = tag("i", style=f"background:rgb{colour}"), name
+        label = swatch(name, colour)
         if comparison.miou is not None:
             ours, theirs = stats.iou, stats.baseline_iou
             change = "-"
@@ -171,18 +177,13 @@ def classes(comparison: Comparison, card: Card, model: str) -> Markup:
 
 
 def _differences(worst: Sequence[Difference], other: str) -> Markup:
-    def figure(jpeg: bytes, caption: str) -> Markup:
-        source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-        return tag("figure", tag("img", src=source, alt=caption), tag("figcaption", caption))
-
     shown = []
     for image in [image for image in worst if image.share] or worst[:1]:
         share = f"{100 * image.share:.2g}% of pixels differ" if image.share else "no pixel differs"
         pictures = {
             "Engine": image.engine,
-            other: image.baseline,
+            other: image.expected,
             "Difference, in red": image.difference,
         }
-        shown.append(tag("h3", f"{image.name}: {share}"))
-        shown.append(tag("div", (figure(v, k) for k, v in pictures.items()), class_="pictures"))
+        shown.append(picture_row(f"{image.name}: {share}", pictures))
     return section("Where the engine differs most", shown)

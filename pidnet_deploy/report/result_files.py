@@ -16,11 +16,12 @@ from pidnet_deploy.core.files import printable, read_bytes
 from pidnet_deploy.core.limits import MAX_TEXT_BYTES
 from pidnet_deploy.evaluation.results import DeployResult
 
-Command = Literal["pidnet-bench", "pidnet-deploy", "pidnet-compress"]
+Command = Literal["pidnet-bench", "pidnet-deploy", "pidnet-compress", "pidnet-data"]
 
 # The pages of every release have the first, and the other commands' also have their own.
 _IN_EVERY_PAGE, _IN_DEPLOY_PAGE = b"<h2>Machine, versions and method</h2>", b"<dt>Choosing</dt>"
 _IN_COMPRESS_PAGE = b"<dt>Pruning</dt>"
+_IN_DATA_PAGE = b'<meta name="generator" content="pidnet-data">'
 
 
 def to_json(results: object) -> bytes:
@@ -58,11 +59,15 @@ def written_by(path: Path) -> Command | None:
         return None
     with suppress(PidnetError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         data = read_bytes(path, MAX_TEXT_BYTES)
+        if _IN_DATA_PAGE in data:
+            return "pidnet-data"
         if _IN_EVERY_PAGE in data and _IN_COMPRESS_PAGE in data:
             return "pidnet-compress"
         if _IN_EVERY_PAGE in data:
             return "pidnet-deploy" if _IN_DEPLOY_PAGE in data else "pidnet-bench"
         keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).keys()
+        if keys >= {"format_title", "splits"}:
+            return "pidnet-data"
         if keys >= {"passed", "trials"}:
             return "pidnet-compress"
         if keys >= {"passed", "gate"}:

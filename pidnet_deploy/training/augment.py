@@ -25,6 +25,7 @@ class Example(NamedTuple):
     pixels: Pixels
     labels: Labels
     features: NDArray[np.floating] | None = None  # a teacher's, on a coarser grid
+    scale: float = 1.0  # around which it is scaled at random
 
 
 class Crop(NamedTuple):
@@ -73,7 +74,8 @@ def _random_crop(
     recipe: Recipe,
     rng: np.random.Generator,
 ) -> Crop:
-    image, labels, features = example
+    image, labels, features, _ = example
+    scale *= example.scale
     edges = edge_labels(labels.astype(np.uint8), recipe.losses.edge_margin)
     rows, top, bottom = _window(labels.shape[0], scale, size[0], height)
     columns, left, right = _window(labels.shape[1], scale, size[1], rng.random())

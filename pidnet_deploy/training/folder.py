@@ -36,7 +36,8 @@ class RunState(SavedState):
     """How far a run has come, and what it was started with."""
 
     recipe: Recipe
-    data: str  # a fingerprint
+    data: str  # a fingerprint of the training images and the classes
+    contents: str | None = None  # and one of all that is read; releases before 0.5 kept none
     step: int = 0
     losses: list[float] = []  # since the last epoch ended
     history: list[Epoch] = []

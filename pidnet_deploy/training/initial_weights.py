@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from pidnet_deploy.artifacts.classes import are_numbers, canonical
 from pidnet_deploy.models import checkpoints
@@ -32,13 +33,11 @@ class InitialWeights:
         """Copy every tensor of the same key and shape, and log the layers that stay new."""
         state, own = dict(self._state), model.state_dict()
         class_layers = self.variant.architecture.class_layers
-        theirs = {canonical(name): index for index, name in enumerate(self._classes)}
-        unnamed = are_numbers(classes) or are_numbers(self._classes)
-        order = [theirs.get(canonical(name)) for name in classes]
+        rows = matching_rows(self._classes, classes)
         for key in [key for key in state if key.startswith(class_layers)]:
-            if None not in order and not unnamed:
-                state[key] = state[key][order]
-            elif not (unnamed and len(classes) == len(self._classes)):
+            if rows:
+                state[key] = _rows_for(state[key], rows)
+            else:
                 del state[key]
         fitting = {k: v for k, v in state.items() if k in own and v.shape == own[k].shape}
         model.load_state_dict(fitting, strict=False)
@@ -47,5 +46,41 @@ class InitialWeights:
         if self._classes and f"{class_layers[0]}weight" not in fitting:
             _log.info("It has other classes, so the last layer of each head is replaced.")
             own = {key: tensor for key, tensor in own.items() if not key.startswith(class_layers)}
+        elif new := [name for name, row in zip(classes, rows or [], strict=False) if row is None]:
+            _log.info(
+                "These classes are new, and the others keep what they learned: %s.", ", ".join(new)
+            )
         if new := checkpoints.missing_modules(own, fitting):
             _log.info("These layers are new: %s.", ", ".join(new))
+
+
+def matching_rows(before: Sequence[str], now: Sequence[str]) -> list[int | None] | None:
+    """Return each class's row in the earlier last layer, or None if the classes are unrelated.
+
+    Classes are matched by name. Among others that match, one whose name changed keeps its row.
+    Unnamed classes keep their ids, unless there are fewer of them now.
+    """
+    if not before:
+        return None
+    if are_numbers(before) or are_numbers(now):
+        kept = [n if n < len(before) else None for n in range(len(now))]
+        return kept if len(now) >= len(before) else None
+    theirs = {canonical(name): index for index, name in enumerate(before)}
+    rows = [theirs.get(canonical(name)) for name in now]
+    if all(row is None for row in rows):
+        return None
+    gone = [n for n in range(len(before)) if n not in rows]
+    if len(gone) == rows.count(None) <= len(now) / 2:
+        renamed = iter(gone)
+        rows = [next(renamed) if row is None else row for row in rows]
+    return rows
+
+
+def _rows_for(tensor: Tensor, rows: Sequence[int | None]) -> Tensor:
+    """A new class starts as the mean of those that were dropped, whose pixels it may well get.
+
+    With none, it is the mean of all. That is never the highest score, so it changes no mask yet.
+    """
+    dropped = [n for n in range(len(tensor)) if n not in rows]
+    new = (tensor[dropped] if dropped else tensor).mean(0)
+    return torch.stack([new if row is None else tensor[row] for row in rows])

@@ -12,6 +12,7 @@ from pidnet_deploy.artifacts.card import file_stem
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import PathLike, write_bytes
 from pidnet_deploy.core.progress import bar
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.models.architecture import CUSTOM, Variant
 from pidnet_deploy.models.containers import pack
@@ -35,6 +36,7 @@ _VALIDATIONS = 25
 def run(
     recipe: Recipe,
     data: Path,
+    stated: DataOptions,
     path: PathLike | None,
     resume: bool,
     device: str | int | None,
@@ -42,12 +44,13 @@ def run(
 ) -> tuple[Path, Path, float | None]:
     """Train, and return the folder, the best checkpoint and its score."""
     with init_distributed(device) as dist:  # DDP is freed first, so that the group really ends
-        return _train(recipe, data, path, resume, dist, progress)
+        return _train(recipe, data, stated, path, resume, dist, progress)
 
 
 def _train(
     recipe: Recipe,
     data: Path,
+    stated: DataOptions,
     path: PathLike | None,
     resume: bool,
     dist: Distributed,
@@ -69,7 +72,7 @@ def _train(
             task = Classification(recipe, variant, data)
         else:
             lineage = initial.lineage if initial else {}
-            task = Segmentation(recipe, variant, data, dist.device, show, lineage)
+            task = Segmentation(recipe, variant, data, stated, dist.device, show, lineage)
         batches = Batches(task, recipe, dist)
         dist.on_rank0(lambda: folder.lock(stack, resume))
 
@@ -146,6 +149,13 @@ def _changes(stored: Recipe, recipe: Recipe) -> list[tuple[str, object, object]]
 def _check_same_run(state: RunState, recipe: Recipe, task: Task, folder: RunFolder) -> None:
     if state.data != task.fingerprint:
         raise PidnetError(f"the run in {folder.path} was started on other data or other classes")
+    if state.contents not in (None, task.contents):
+        raise PidnetError(
+            f"images, labels or the teacher have changed since the run in {folder.path} started,"
+            f" so its scores no longer hold; start a new run with --weights {folder.best} and"
+            " another -o"
+        )
+    state.contents = task.contents
     if changes := _changes(state.recipe, recipe):
         name, before, now = changes[0]
         raise PidnetError(

@@ -1,6 +1,8 @@
 """The training tasks. Each has its data, network, loss and validation metric."""
 
 import logging
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,19 +15,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pidnet_deploy.artifacts.card import METADATA_KEY, Size, Weights, format_size
-from pidnet_deploy.artifacts.classes import read_classes
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import sha256
-from pidnet_deploy.core.workers import Workers, usable_cores
+from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.data.folders import class_folders
-from pidnet_deploy.data.labels import LabelReader, discover_classes
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.data.reader import training_splits
-from pidnet_deploy.data.stats import check_no_overlap, scan_split
+from pidnet_deploy.data.stats import check_no_overlap
+from pidnet_deploy.data.summary import Survey
 from pidnet_deploy.evaluation.confusion import Confusion
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 from pidnet_deploy.imaging.mask import decode_mask
+from pidnet_deploy.imaging.resize import resize_into
 from pidnet_deploy.models.architecture import Variant
 from pidnet_deploy.models.network import normalise
+from pidnet_deploy.report.data import format_data
 from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.training.augment import Example, augment, centre_crop, classifier_crop
 from pidnet_deploy.training.losses import feature_distillation_loss, losses
@@ -35,6 +39,7 @@ from pidnet_deploy.training.teacher import Teacher
 _log = logging.getLogger(__name__)
 _LARGEST_DEFAULT_CROP = 512
 _SAMPLES = 4
+_CLASSES_SHOWN = 30
 
 
 class Objective(ABC):
@@ -62,6 +67,7 @@ class Task(Objective):
     metric: str
     validation_size: int
     fingerprint: str  # of the data, which must not change under a resumed run
+    contents: str  # a finer one, of the validation split and the teacher too
     classes: Sequence[str]
     metadata: dict[str, str]  # for its checkpoints
 
@@ -88,25 +94,30 @@ class Segmentation(Task):
         recipe: Recipe,
         variant: Variant,
         data: Path,
+        stated: DataOptions,
         device: str,
         progress: bool,
         lineage: dict[str, bool] | None = None,
     ) -> None:
         self._recipe, self._variant = recipe, variant
-        train, validation = training_splits(data)
+        train, validation = training_splits(data, stated)
         self._train, self._validation = train.samples, validation.samples
         self.train_size, self.validation_size = len(self._train), len(self._validation)
-        both = train.joined(validation)
-        classes = read_classes(recipe.classes) if recipe.classes else discover_classes(both)
-        self._reader = LabelReader(both, classes)
-        seen, held = (
-            scan_split(samples, self._reader, usable_cores(), progress)
-            for samples in (self._train, self._validation)
-        )
+        survey = Survey.of([train, validation], progress)
+        assert survey.reader
+        self._reader, classes, (seen, held) = survey.reader, survey.reader.classes, survey.stats
+        _log.info("%s", format_data(survey.summary(), _CLASSES_SHOWN))
         check_no_overlap(seen, held)
         for split, found in ((train, seen), (validation, held)):
             if not found.pixels.any():
                 raise PidnetError(f"every pixel is void in {split.describe()}")
+            if np.count_nonzero(found.pixels) == 1:
+                raise PidnetError(
+                    f"every labelled pixel is {[*classes][int(found.pixels.argmax())]} in"
+                    f" {split.describe()}, so a model that predicts nothing else would score 100;"
+                    " check the labels with pidnet-data"
+                )
+        self._size = seen.usual_size
         self.classes = tuple(classes)
         self.fingerprint = sha256(
             repr([sorted(seen.hashes), seen.pixels.tolist(), classes]).encode()
@@ -120,7 +131,9 @@ class Segmentation(Task):
         self._teacher = None
         if recipe.teacher:
             images = [sample.image for sample in self._train]
-            self._teacher = Teacher(recipe.teacher, images, self.fingerprint, device, progress)
+            self._teacher = Teacher(recipe.teacher, images, seen.contents, device, progress)
+        teacher = self._teacher.identity if self._teacher else ""
+        self.contents = sha256((seen.contents + held.contents + teacher).encode())
         self.card = variant.card(
             classes,
             Weights("trained", ""),  # a checkpoint's own name and hash are set on loading
@@ -131,9 +144,8 @@ class Segmentation(Task):
         )
         self.metadata = {METADATA_KEY: self.card.to_json()}
         _log.info("Training on %s. Validating on %s.", train.describe(), validation.describe())
-        _log.info("%d classes, in crops of %s.", len(classes), format_size(self.crop))
-        if absent := [name for name, n in zip(classes, seen.pixels, strict=True) if not n]:
-            _log.warning("%d classes have no training pixel: %s", len(absent), ", ".join(absent))
+        sizes = format_size(self.crop), format_size(self._size)
+        _log.info("It learns from crops of %s, and is scored and exported at %s.", *sizes)
 
     def build(self) -> nn.Module:
         model, settings = self._variant.build(len(self.classes)), self._recipe.losses
@@ -153,7 +165,10 @@ class Segmentation(Task):
 
     def _example(self, index: int) -> Example:
         features = self._teacher[index] if self._teacher else None
-        return Example(*self._reader.read_pair(self._train[index]), features)
+        image, labels = self._reader.read_pair(self._train[index])
+        # Objects are learned at the size that they have once their image is resized for the model.
+        scale = 1 if self._recipe.crop else math.sqrt(math.prod(self._size) / labels.size)
+        return Example(image, labels, features, scale)
 
     def outputs(self, model: Any, pixels: Tensor) -> Any:
         return model.forward_training(normalise(pixels, self.card, channels_last=True))
@@ -174,7 +189,9 @@ class Segmentation(Task):
         shown = images[:: max(len(images) // _SAMPLES, 1)][:_SAMPLES]
         for index in images:
             image, labels = self._reader.read_pair(self._validation[index])
-            pixels = torch.tensor(image, device=device)[None]
+            resized = np.empty((*self._size, 3), np.uint8)  # as the exported model gets it
+            resize_into(image, resized, False, workers)
+            pixels = torch.tensor(resized, device=device)[None]
             logits = model(normalise(pixels, self.card, channels_last=True))[0].cpu().numpy()
             logits = np.nan_to_num(logits)  # early averaged weights can overflow
             mask = decode_mask(
@@ -211,6 +228,10 @@ class Classification(Task):
         self.train_size, self.validation_size = len(self._train), len(self._validation)
         self.fingerprint = sha256(
             repr([(name, len(files)) for name, files in train.items()]).encode()
+        )
+        files = self._train + self._validation
+        self.contents = sha256(
+            repr([(Path(f).name, os.path.getsize(f), n) for f, n in files]).encode()
         )
         self.metadata = {}
         _log.info("Training on %d images of %d classes.", self.train_size, len(train))

@@ -3,6 +3,7 @@
 They are computed once and kept in the cache, so a step never runs the teacher.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cache as once
@@ -37,7 +38,8 @@ class Teacher:
     def __init__(
         self, name: str, images: Sequence[Path], data: str, device: str, progress: bool
     ) -> None:
-        key = repr((name, data, [image.name for image in images], CHANNELS, _PATCHES))
+        self.identity = _identity(name)
+        key = repr((self.identity, data, CHANNELS, _PATCHES))
         self._folder = cache.folder() / "teachers" / sha256(key.encode())[:32]
         model = once(lambda: _load(name).to(device))
 
@@ -60,6 +62,19 @@ class Teacher:
             values = compute().numpy()
             with atomic_writer(path) as file:
                 np.save(file, values)
+
+
+def _identity(name: str) -> str:
+    """Return a hub's name, or a hash of the weights and settings in a folder."""
+    if not Path(name).is_dir():
+        return name
+    files = sorted(file for kind in ("*.json", "*.safetensors") for file in Path(name).glob(kind))
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as opened:
+            while chunk := opened.read(2**24):
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _load(name: str) -> Any:

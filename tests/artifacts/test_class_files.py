@@ -7,6 +7,8 @@ from pidnet_deploy.artifacts.classes import (
     read_classes,
 )
 
+ID_TITLES = "id", "value", "trainId", "label_id", "Pixel Value"
+
 
 @pytest.mark.parametrize(
     "text",
@@ -16,7 +18,22 @@ from pidnet_deploy.artifacts.classes import (
         'name;r;g;b\nroad;1;2;3\n"traffic light";4;5;6\n;;;\nzone 2;7;8;9\n',
         "# colours\n1 2 3\troad\n4 5 6\ttraffic light\n7 8 9\tzone 2\n",
         "B,G,R,Class Name,note\n3,2,1.0,road,\n6,5,4,traffic light,x\n9,8,7,zone 2,\n",
-        "id,name\n2,zone 2\n0,road\n1,traffic light\n",
+        *(f"{title},name\n2,zone 2\n0,road\n1,traffic light" for title in ID_TITLES),
+        "Classes\nroad\ntraffic light\nzone 2",
+        "road,traffic light,zone 2\n",
+        "__ignore__\nroad\ntraffic light\nzone 2",
+        '["road", "traffic light", "zone 2"]',
+        '{"zone 2": 2, "road": 0, "traffic light": 1}',
+        '{"id2label": {"1": "traffic light", "0": "road", "2": "zone 2"}}',
+        '[{"name": "road", "color": "#010203"}, {"name": "traffic light", "color": [7, 8, 9]},'
+        ' {"name": "zone 2"}]',
+        "nc: 3\nnames: [road, traffic light, zone 2]",
+        "names:\n  2: zone 2\n  0: road\n  1: traffic light",
+        "zone 2: 5\nroad: 3\ntraffic light: 4\nvoid: 255",
+        "road #010203\ntraffic light #040506\nzone 2 #070809",
+        "#010203 road\n#040506 traffic light\n#070809 zone 2",
+        "# label:color_rgb:parts:actions\nroad:1,2,3::\ntraffic light:4,5,6:a,b:\nzone 2:7,8,9::",
+        "road,1,2,3\ntraffic light,4,5,6\nzone 2,7,8,9",
     ],
 )
 def test_class_files(text):
@@ -31,7 +48,12 @@ def test_class_files(text):
     [
         ("a\nb", "lists 2"),
         ("a\nb\nA", "twice"),
-        ("1 a\n2 b\n3 c", "from 0"),
+        ("1 a\n1 b\n3 c", "the same id"),
+        ("name,id,trainId\na,7,0\nb,8,1\nc,9,2", "keep only"),
+        ("code,name\n2,a\n0,b\n1,c", "head that column id"),
+        ("road, sky", "one class or two"),
+        ("a,#ff0000\nb\nc", "write every line alike"),
+        ('{"a": [[1]]}', "no list of classes"),
         ("a,1,2,300\nb,1,2,3\nc,1,2,3", "255"),
         ("a,1,2,3\nb,1,2\nc,1,2,3", "b,1,2'"),
         ("name,r,g,b\na,1,n/a,3", "n/a"),
@@ -41,3 +63,20 @@ def test_bad_class_files(text, cause):
     Path("c.txt").write_text(text)
     with pytest.raises(PidnetError, match=cause):
         read_classes("c.txt", 3)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "expected"),
+    [
+        ("c.txt", "#1 grade\n#2 grade\nreject", ["#1 grade", "#2 grade", "reject"]),
+        ("c.txt", "__ignore__\n_background_\ncat", ["background", "cat"]),
+        ("c.txt", "zone 2\nzone 1", ["zone 2", "zone 1"]),
+        ("c.txt", "sky 1\nroad 0", ["road", "sky"]),
+        ("c.txt", "person, walking\ncar", ["person, walking", "car"]),
+        ("c.txt", "road,128,64,128", ["background", "road"]),
+        ("c.yaml", "names: [no, on, 030]", ["no", "on", "030"]),
+    ],
+)
+def test_names_that_look_like_something_else(file, text, expected):
+    Path(file).write_text(text)
+    assert [*read_classes(file)] == expected

@@ -11,7 +11,7 @@ from pidnet_deploy.artifacts.classes import (
     CITYSCAPES,
     default_classes,
 )
-from pidnet_deploy.data.labels import VOID, LabelReader, discover_classes
+from pidnet_deploy.data.labels import VOID, LabelReader
 from pidnet_deploy.data.reader import open_dataset
 from tests.support import save
 
@@ -21,7 +21,7 @@ IDS = np.array([[0, 1], [2, 255]], np.uint8)
 
 def labels(root, classes, split=None):
     dataset = open_dataset(root, split)
-    return LabelReader(dataset, classes).read(dataset.samples[0].annotation).ravel().tolist()
+    return LabelReader(dataset, classes).read(dataset.samples[0]).ravel().tolist()
 
 
 def test_cityscapes_ids_become_train_ids():
@@ -61,7 +61,7 @@ def test_the_authors_camvid_lists_and_colours(line, classes, expected):
 
 def test_a_model_of_other_classes_is_refused():
     save(IMAGE, "d/val/0016E5_1.jpg")
-    save(IDS, "d/valannot/0016E5_1.png")
+    save(IDS.clip(0, 11), "d/valannot/0016E5_1.png")
     with pytest.raises(PidnetError, match="CamVid, and the model has no class named tree"):
         labels("d", CITYSCAPES)
 
@@ -94,15 +94,12 @@ def test_a_users_own_colours_win_over_camvids_for_the_same_names():
     assert labels("d", own) == [0, 3, 8, VOID]
 
 
-def test_classes_are_discovered_as_the_bench_would_read_them():
-    save(IMAGE, "d/val/a.png")
-    save(np.array([[0, 3], [10, 11]], np.uint8), "d/valannot/a.png")
-    assert discover_classes(open_dataset("d")) == CAMVID
+def test_smoothly_resized_masks_are_refused():
+    save(np.zeros((2, 256, 3), np.uint8), "d/val/a.png")
     smooth = np.concatenate([np.arange(255), np.full(257, 255)]).reshape(2, -1)
-    for shades in ([[0, 128], [255, 0]], smooth):
-        save(np.array(shades, np.uint8), "d/valannot/a.png")
-        with pytest.raises(PidnetError, match="shades of grey"):
-            discover_classes(open_dataset("d"))
+    save(smooth.astype(np.uint8), "d/valannot/a.png")
+    with pytest.raises(PidnetError, match="shades of grey"):
+        labels("d", None)
 
 
 def test_a_bad_or_missing_mask_is_named():

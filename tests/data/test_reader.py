@@ -10,8 +10,9 @@ from pidnet_deploy.artifacts.classes import (
     default_classes,
 )
 from pidnet_deploy.data import reader
-from pidnet_deploy.data.dataset import Sample, Split, evenly_spaced
+from pidnet_deploy.data.dataset import Layout, Listing, Sample, Split, evenly_spaced
 from pidnet_deploy.data.labels import VOID, LabelReader
+from pidnet_deploy.data.raster import Raster
 from pidnet_deploy.data.reader import open_dataset, training_splits
 from pidnet_deploy.data.stats import scan_split
 from tests.support import save
@@ -69,14 +70,15 @@ def test_a_list_wins_over_folders_for_the_same_split():
     for name in ("train/a", "val/b", "val/c"):
         save(IMAGE, f"d/{name}.png")
     Path("d/val.lst").write_text("val/c.png")
-    assert [*reader.find_splits(Path("d"))] == ["train", "val"]
+    assert [*reader.find_layout(Path("d")).splits] == ["train", "val"]
     assert open_dataset("d").samples == (Sample(Path("d/val/c.png"), None),)
 
 
 def test_a_new_format_needs_no_mask_files(monkeypatch):
-    ids = SimpleNamespace(path=Path("d/all.json"), decode=lambda **_: (IDS.astype(np.int32), False))
+    ids = SimpleNamespace(path=Path("d/all.json"), decode=lambda *_: Raster(IDS))
     samples = [Sample(save(IMAGE + n, f"d/{n}.png"), ids) for n in range(3)]
-    module = SimpleNamespace(find_splits=lambda root: {"all": Split(root, lambda _: samples)})
+    splits = {"all": Split(Path("d"), lambda _: Listing(samples))}
+    module = SimpleNamespace(detect=lambda root: [Layout("new", "a new format", root, splits)])
     monkeypatch.setattr(reader, "_FORMATS", (*reader._FORMATS, module))
     train, validation = training_splits(Path("d"))
     labels = LabelReader(train, default_classes(3))

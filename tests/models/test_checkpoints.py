@@ -1,8 +1,14 @@
+import copy
 import os
+import re
 import threading
+from argparse import Namespace
+from collections import defaultdict, deque
+from datetime import date
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +19,7 @@ from pidnet_deploy import PidnetError, load_model, save_model
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.models.architecture import Download
 from pidnet_deploy.models.containers import unpack
+from pidnet_deploy.models.named import find_original
 from pidnet_deploy.models.pidnet.downloads import DOWNLOADS
 from pidnet_deploy.models.registry import find_variant
 from tests.support import refused
@@ -148,7 +155,88 @@ def test_the_real_getattr_is_never_called():
             return getattr, ("text", "no_such_attribute")
 
     torch.save({"state_dict": {"a": torch.ones(1)}, "hub": Lookup()}, "w.pt")
-    assert list(unpack(Path("w.pt").read_bytes(), "w.pt").tensors) == ["a"]
+    assert list(unpack(Path("w.pt").read_bytes(), "w.pt").tensors) == ["state_dict.a"]
+
+
+class Settings(dict):
+    """A class that the loader has never heard of."""
+
+
+def same_weights(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.fixture(scope="module")
+def raw():
+    return load_model("random")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda s: {"net": s, "history": defaultdict(list, loss=[1.0]), "recent": deque([1, 2])},
+        lambda s: {"model_state": prefixed("net.", s) | {"criterion.weight": torch.ones(19)}},
+        lambda s: s | {"criterion.weight": torch.ones(19), "class_weights": torch.ones(19)},
+        lambda s: prefixed("module.", s) | {"n_averaged": torch.tensor(3)},
+        lambda s: Settings(run=Settings(weights=s), args=Namespace(out=Path("x"), day=date.min)),
+        lambda s: [s, {"state": {0: {"exp_avg": torch.ones(3)}}}, np.float32(0.5)],
+        lambda s: {"net": s, "best": copy.deepcopy(s)},
+    ],
+)
+def test_any_wrapper_with_one_network_loads(raw, wrap):
+    torch.save(wrap(raw.state_dict()), "w.pt")
+    same_weights(load_model("w.pt"), raw)
+
+
+def test_a_pickled_module_loads_with_none_of_its_classes(raw):
+    whole = copy.deepcopy(raw)
+    del whole.card
+    torch.save({"model": torch.nn.DataParallel(whole)}, "w.pt")
+    same_weights(load_model("w.pt"), raw)
+
+
+def test_a_file_from_before_pytorch_1_6_loads_and_runs_no_code(raw, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    half = copy.deepcopy(raw).half()
+    torch.save({"net": half.state_dict()}, "w.pt", _use_new_zipfile_serialization=False)
+    same_weights(load_model("w.pt"), half.float())
+    Path("cut.pt").write_bytes(Path("w.pt").read_bytes()[:-9])
+    with pytest.raises(PidnetError, match="cut off"):
+        load_model("cut.pt")
+    torch.save([torch.ones(1), Payload()], "w.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(PidnetError, match="would run code"):
+        load_model("w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_of_two_networks_the_usual_one_is_taken_or_the_user_chooses(raw, caplog):
+    averaged = copy.deepcopy(raw)
+    averaged.get_parameter("stem.0.conv.weight").detach().mul_(0.5)
+    torch.save({"ema": averaged.state_dict(), "model": raw.state_dict()}, "w.pt")
+    same_weights(load_model("w.pt"), raw)
+    assert "Taking model from w.pt. For its other weights, pass 'w.pt#ema'" in caplog.text
+    same_weights(chosen := load_model("w.pt#ema"), averaged)
+    assert find_original(chosen.card, Path("elsewhere/x.onnx"), None, False).part == "ema"
+    with pytest.raises(PidnetError, match="has #ema, #model"):
+        load_model("w.pt#swa")
+    torch.save({"ema": averaged.state_dict(), "net": raw.state_dict()}, "w.pt")
+    with pytest.raises(PidnetError, match=r"pass 'w\.pt#ema' or 'w\.pt#net'"):
+        load_model("w.pt")
+
+
+def test_another_architecture_is_called_that(shared):
+    [file] = (shared / "reference" / "keys").glob("ddrnet*slim*.tsv")
+    rows = (line.split("\t") for line in file.read_text().splitlines())
+    torch.save({key: torch.ones([*map(int, re.findall(r"\d+", s))]) for key, s in rows}, "w.pt")
+    with pytest.raises(PidnetError, match="none of ours"):
+        load_model("w.pt")
 
 
 def test_variant_and_classes_come_from_the_tensors(capsys):

@@ -8,6 +8,7 @@ import pytest
 from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.cli import shell
 from pidnet_deploy.imaging.scene import street_scene
+from tests.data.helpers import coco
 from tests.support import ROOT, command, record, save, street_labels
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("models/*.md")]
@@ -61,9 +62,14 @@ def test_a_pages_commands_run_in_order(page):
         image = street_scene((64, 64), n)
         save(image, f"my_data/images/{split}/{n}.png"), save(image, f"images/{n}.jpg")
         save(street_labels((64, 64)), f"my_data/masks/{split}/{n}.png")
+    corners = [[[0, 0, 64, 0, 64, 20, 0, 20]], [[0, 44, 64, 44, 64, 64, 0, 64]]]
+    objects = [(n, kind, corners[kind]) for n in range(4) for kind in (0, 1)]
+    shutil.copytree("images", "my_export/images")
+    coco("my_export/a.json", objects, ["sky", "road"], [f"{n}.jpg" for n in range(4)], (64, 64))
     save(image, "street.jpg"), record("drive.mp4", 3)
     brief = {
         "train": ["--epochs", 1, "--batch-size", 2],
+        "compress": ["--minutes", 0.2, "--max-miou-drop", 100, "--speedup", 1.01],
         "bench": ["--seconds", 0],
         "deploy": ["--seconds", 0],
     }

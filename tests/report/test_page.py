@@ -17,5 +17,5 @@ def test_the_benchs_report_keeps_names_as_text(small_onnx):
     save(np.arange(2400, dtype=np.uint8).reshape(40, 60) % 19, f"d/masks/{name}")
     arguments = ["--engine", small_onnx, "--data", "d", "--classes", "classes.txt", *QUICK]
     assert command("bench", *arguments, "--report") == 0
-    assert_sound_page("report.html", "PASS", *names[:3], name, "Where the time goes")
+    assert_sound_page("report.html", "PASS", *names[:3], name, "Confusion matrix")
     assert not re.search("<script|<img src=x", Path("report.html").read_text())

@@ -2,16 +2,27 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from pidnet_deploy import (
     PidnetError,
+    export_onnx,
     load_model,
     save_model,
     train,
 )
+from pidnet_deploy.artifacts.classes import CAMVID
+from pidnet_deploy.evaluation.bench import bench
+from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.models.named import locate
+from pidnet_deploy.models.network import normalise
+from pidnet_deploy.models.registry import find_variant
+from pidnet_deploy.training.initial_weights import InitialWeights, matching_rows
 from pidnet_deploy.training.recipe import Recipe
+from pidnet_deploy.training.teacher import Teacher
 from tests.networks import random_model
 from tests.support import save
 from tests.training.test_training import data_set, sample, weights
@@ -78,3 +89,62 @@ def test_other_classes_replace_only_the_last_layer_of_each_head(trained, caplog)
             assert len(after.get_parameter(name)) == 3
         else:
             torch.testing.assert_close(after.get_parameter(name), parameter)
+
+
+@pytest.mark.parametrize(
+    ("now", "rows"),
+    [
+        ("abcd", [0, 1, 2, 3]),
+        ("xdcba", [None, 3, 2, 1, 0]),
+        ("axcd", [0, 1, 2, 3]),
+        ("xb", [None, 1]),
+        ("wxyz", None),
+        ("01234", [0, 1, 2, 3, None]),
+        ("012", None),
+    ],
+)
+def test_classes_keep_their_rows_by_name(now, rows):
+    assert matching_rows([*"abcd"], [*now]) == rows
+
+
+def test_an_added_class_changes_no_mask_at_the_start():
+    before, classes = load_model("camvid"), ["animal", *reversed(CAMVID)]
+    model = find_variant("s").build(len(classes)).eval()
+    InitialWeights(locate("camvid")).copy_into(model, classes)
+    x = normalise(torch.tensor(street_scene((96, 128)))[None])
+    with torch.no_grad():
+        assert torch.equal(model(x).argmax(1), len(CAMVID) - before(x).argmax(1))
+
+
+def test_images_of_many_sizes_score_as_their_exported_model_does(untimed):
+    for n, side in enumerate([16, 60, 64, 70, 120, 40, 100]):
+        pixels, ids = (Image.fromarray(x).resize((side, side), 0) for x in sample(n))
+        split = "train" if n < 5 else "val"
+        save(pixels, f"d/images/{split}/{n}.png"), save(ids, f"d/masks/{split}/{n}.png")
+    done = train("d", epochs=3, batch_size=2)
+    exported = export_onnx(done)
+    assert exported.card.size == (64, 64)
+    assert bench(exported, "d").miou == pytest.approx(done.score, abs=0.05)
+
+
+@pytest.mark.parametrize("file", ["masks/val/6", "images/val/6", "masks/train/0"])
+def test_a_run_does_not_resume_on_files_that_changed_in_place(file):
+    train(data_set(), epochs=1, batch_size=2)
+    Image.open(f"d/{file}.png").rotate(90).save(f"d/{file}.png")
+    with pytest.raises(PidnetError, match="have changed since"):
+        train("d", epochs=2, batch_size=2, resume=True)
+
+
+def test_a_teacher_that_is_replaced_in_place_gives_new_features():
+    transformers = pytest.importorskip("transformers")
+    small = transformers.Dinov2Config(hidden_size=72, num_hidden_layers=1, num_attention_heads=2)
+    images, features = [save(sample(0)[0], "a.png")], []
+    for _ in range(2):
+        transformers.Dinov2Model(small).save_pretrained("teacher")
+        features.append(Teacher("teacher", images, "data", "cpu", False)[0])
+    assert not np.allclose(*features, atol=0.01)
+
+
+def test_labels_of_one_class_are_refused():
+    with pytest.raises(PidnetError, match="predicts nothing else would score 100"):
+        train(data_set(write=lambda ids: 0 * ids), epochs=1, batch_size=2)

@@ -26,7 +26,7 @@ from pidnet_deploy import (
     train,
 )
 from pidnet_deploy.artifacts.classes import CAMVID, CITYSCAPES
-from pidnet_deploy.data.labels import CITYSCAPES_IDS
+from pidnet_deploy.data.public_sets import CITYSCAPES_IDS
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.training.recipe import NAMES, PACKAGED, LossSettings, Recipe, resolve_recipe
 from pidnet_deploy.training.trainer import Trainer

@@ -1,1 +1,1 @@
-"""A module for each format. Its `find_splits(root)` returns no splits for any other format."""
+"""A module for each format. Its `detect(root)` returns no `Layout` for any other format."""

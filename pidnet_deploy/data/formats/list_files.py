@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import read_text
-from pidnet_deploy.data.dataset import SPLIT_NAMES, Sample, Split
+from pidnet_deploy.data.dataset import SPLIT_NAMES, Listing, Sample, Split
 from pidnet_deploy.data.masks import MaskFile
 from pidnet_deploy.imaging.images import SUFFIXES
 
@@ -30,7 +30,7 @@ def find_splits(root: Path) -> dict[str | None, Split]:
     return splits
 
 
-def _read_list(file: Path) -> list[Sample]:
+def _read_list(file: Path) -> Listing:
     lines = (line.strip(" \t\xa0,;").replace("\\", "/") for line in read_text(file).splitlines())
     rows = []
     for line in filter(None, lines):
@@ -38,7 +38,7 @@ def _read_list(file: Path) -> list[Sample]:
             raise PidnetError(f"{file} has a line that is not 'image mask': {line[:80]!r}")
         rows.append(match.groups())
     if not rows:
-        return []
+        return Listing([])
     if len({mask is None for _, mask in rows}) > 1:
         raise PidnetError(f"{file} gives a mask for some images and not for others")
 
@@ -49,4 +49,6 @@ def _read_list(file: Path) -> list[Sample]:
     for path in (root / name for row in rows for name in row if name):
         if not os.path.isfile(path):
             raise PidnetError(f"{file} lists {path}, which does not exist")
-    return [Sample(root / image, MaskFile(root / mask) if mask else None) for image, mask in rows]
+    return Listing(
+        [Sample(root / image, MaskFile(root / mask) if mask else None) for image, mask in rows]
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pidnet_deploy.data.dataset import SPLIT_NAMES, Split
 from pidnet_deploy.data.folders import subfolder
-from pidnet_deploy.data.formats.image_folder import MASK_FOLDERS, folder_split
+from pidnet_deploy.data.formats.one_folder import MASK_FOLDERS, folder_split, mask_folder
 
 _PATTERNS = (  # of the images and of the masks; * stands for the split's name
     ("leftImg8bit/*", "gtFine/*"),
@@ -24,7 +24,7 @@ def find_splits(root: Path) -> dict[str | None, Split]:
     splits: dict[str | None, Split] = {}
     for name in SPLIT_NAMES:
         matches = [
-            (images, subfolder(root, mask_pattern.replace("*", name)))
+            (images, mask_folder(root, mask_pattern.replace("*", name)))
             for image_pattern, mask_pattern in _PATTERNS
             if (images := subfolder(root, image_pattern.replace("*", name)))
         ]

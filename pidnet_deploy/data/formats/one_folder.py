@@ -2,36 +2,69 @@
 
 import re
 from collections import defaultdict
-from functools import partial
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.data.dataset import Sample, Split
+from pidnet_deploy.data.dataset import Listing, Sample, Split
 from pidnet_deploy.data.folders import files_in, subfolder
 from pidnet_deploy.data.masks import MaskFile, looks_like_a_mask, pair_with_masks
 
-MASK_FOLDERS = ("masks", "labels", "annotations")
+IMAGE_FOLDERS = ("images", "img_dir", "imgs", "image", "img", "JPEGImages")
+MASK_FOLDERS = ("masks", "labels", "annotations", "ann_dir", "mask", "gt")
 _MASK_SUFFIX = re.compile(r"[_.\- ](masks?|labels?|gt|seg|annot|annotation)$", re.IGNORECASE)
+_SEARCHED_FILES = 200  # for a first mask among the photos
 
 
 def find_splits(root: Path) -> dict[str | None, Split]:
-    """Return the one split. Every path matches, so the reader tries this format last."""
+    """Return the one split. Every path matches, so this is tried last."""
     if not root.is_dir():
-        return {None: Split(root, lambda image: [Sample(image, None)])}
-    images = subfolder(root, "images")
+        return {None: Split(root, _one_image)}
+    images = next(filter(None, (subfolder(root, name) for name in IMAGE_FOLDERS)), None)
     for name in MASK_FOLDERS:
-        if images and (masks := subfolder(root, name)):
+        if images and (masks := mask_folder(root, name)):
             return {None: folder_split(images, masks)}
     here = root.resolve()
     for ending in ("annot", "_labels"):  # the user named one split's folder, such as camvid/val
-        if masks := subfolder(here.parent, here.name + ending):
+        if masks := mask_folder(here.parent, here.name + ending):
             return {here.name: folder_split(root, masks)}
     return {None: folder_split(root, None)}
 
 
+def mask_folder(root: Path, relative: str) -> Path | None:
+    """Find a folder that holds image files. One of that name may hold text or JSON instead."""
+    folder = subfolder(root, relative)
+    return folder if folder and any(files_in(folder)) else None
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    masks: Path | None
+
+    def __call__(self, images: Path) -> Listing:
+        return Listing(
+            pair_with_masks(images, self.masks) if self.masks else _pair_by_suffix(images)
+        )
+
+
 def folder_split(images: Path, masks: Path | None) -> Split:
     """Return the split in a folder of images. With no folder of masks, they may be among them."""
-    return Split(images, partial(pair_with_masks, mask_folder=masks) if masks else _pair_by_suffix)
+    return Split(images, _Pairing(masks))
+
+
+def first_mask(split: Split) -> Path | None:
+    """Return a split's folder of masks, or else a mask that lies among its photos."""
+    if not isinstance(split.list_samples, _Pairing):
+        return None
+    if split.list_samples.masks:
+        return split.list_samples.masks
+    files = [*islice(files_in(split.source), _SEARCHED_FILES)]
+    return next((file for file in files if _MASK_SUFFIX.search(file.stem)), None)
+
+
+def _one_image(image: Path) -> Listing:
+    return Listing([Sample(image, None)])
 
 
 def _pair_by_suffix(folder: Path) -> list[Sample]:
