@@ -9,13 +9,17 @@ from PIL import Image
 
 from pidnet_deploy import (
     PidnetError,
+    Segmenter,
     export_onnx,
     load_model,
     save_model,
     train,
 )
 from pidnet_deploy.artifacts.classes import CAMVID
-from pidnet_deploy.evaluation.bench import bench
+from pidnet_deploy.data.reader import open_dataset
+from pidnet_deploy.evaluation.comparison import compare
+from pidnet_deploy.evaluation.examples import EvalSet
+from pidnet_deploy.evaluation.predictors import Runner
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.models.network import normalise
@@ -116,7 +120,7 @@ def test_an_added_class_changes_no_mask_at_the_start():
         assert torch.equal(model(x).argmax(1), len(CAMVID) - before(x).argmax(1))
 
 
-def test_images_of_many_sizes_score_as_their_exported_model_does(untimed):
+def test_images_of_many_sizes_score_as_their_exported_model_does():
     for n, side in enumerate([16, 60, 64, 70, 120, 40, 100]):
         pixels, ids = (Image.fromarray(x).resize((side, side), 0) for x in sample(n))
         split = "train" if n < 5 else "val"
@@ -124,14 +128,16 @@ def test_images_of_many_sizes_score_as_their_exported_model_does(untimed):
     done = train("d", epochs=3, batch_size=2)
     exported = export_onnx(done)
     assert exported.card.size == (64, 64)
-    assert bench(exported, "d").miou == pytest.approx(done.score, abs=0.05)
+    engine = Runner(Segmenter(exported), exported)
+    scores = compare(EvalSet(open_dataset("d"), exported.card, (64, 64)), engine, engine)
+    assert scores.result().miou == pytest.approx(done.score, abs=0.05)
 
 
 @pytest.mark.parametrize("file", ["masks/val/6", "images/val/6", "masks/train/0"])
 def test_a_run_does_not_resume_on_files_that_changed_in_place(file):
     train(data_set(), epochs=1, batch_size=2)
-    Image.open(f"d/{file}.png").rotate(90).save(f"d/{file}.png")
-    with pytest.raises(PidnetError, match="have changed since"):
+    save(np.roll(Image.open(f"d/{file}.png"), 5, (0, 1)), f"d/{file}.png")
+    with pytest.raises(PidnetError, match=r"have changed since"):
         train("d", epochs=2, batch_size=2, resume=True)
 
 
