@@ -18,10 +18,12 @@ from pidnet_deploy.data import jpeg_masks
 from pidnet_deploy.data.dataset import Dataset, Sample
 from pidnet_deploy.data.encoding import MODEL, VOID, Encoding, find_encoding
 from pidnet_deploy.data.raster import Raster, describe_colour
+from pidnet_deploy.data.runs import Runs
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 
 __all__ = ["VOID", "LabelReader", "Labels", "read_sample"]
 Labels = NDArray[np.int16]
+_KEPT_BYTES = 2**30
 
 
 class LabelReader:
@@ -42,12 +44,20 @@ class LabelReader:
         self._by_value = {k: VOID if v == VOID else targets[v] for k, v in encoding.values.items()}
         self._by_name = {canonical(row.name): VOID for row in encoding.table.void}
         self._by_name.update(zip(map(canonical, encoding.table.names), targets, strict=True))
+        self._kept, self._room = dict[Sample, Runs](), _KEPT_BYTES
         self.notes = [*dataset.notes]
         if VOID in targets:
             self.notes.append(f"the model has no class {BACKGROUND}, so unlabelled pixels are void")
 
+    def keep(self, sample: Sample, runs: Runs) -> None:
+        """Keep labels in memory while there is room, so that no training step draws them again."""
+        if runs.nbytes <= self._room:
+            self._kept[sample], self._room = runs, self._room - runs.nbytes
+
     def read(self, sample: Sample) -> Labels:
         """Return each pixel's class id, or VOID where it has none."""
+        if runs := self._kept.get(sample):
+            return runs.labels()
         assert sample.annotation is not None
         raster, path, encoding = (
             self._dataset.decode(sample),

@@ -19,6 +19,7 @@ from pidnet_deploy.core.parallel import parallel_map
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.labels import LabelReader, read_sample
+from pidnet_deploy.data.runs import Runs
 
 _RARE = 0.25  # of a class's even share of the pixels
 
@@ -53,10 +54,9 @@ class SplitStats:
 
 
 class _Found(NamedTuple):
-    pixels: NDArray[np.int64]
     size: Size
     image_hash: str
-    labels_hash: bytes
+    runs: Runs | None
 
 
 def scan_split(
@@ -67,28 +67,24 @@ def scan_split(
     sizes, hashes, contents = Counter[Size](), {}, hashlib.sha256()
     results = parallel_map(partial(_inspect, reader=reader), samples, threads)
     with bar("Checking the data", progress, results, total=len(samples), unit="image") as shown:
-        for index, found in enumerate(shown):
-            pixels += found.pixels
-            images += found.pixels > 0
-            best[found.pixels > most] = index
-            np.maximum(most, found.pixels, out=most)
-            sizes[found.size] += 1
-            hashes[found.image_hash] = samples[index].image
-            contents.update(found.image_hash.encode() + found.labels_hash)
+        for index, (size, image_hash, runs) in enumerate(shown):
+            sizes[size] += 1
+            hashes[image_hash] = samples[index].image
+            contents.update(image_hash.encode())
+            if reader and runs:
+                reader.keep(samples[index], runs)
+                contents.update(runs.ids.tobytes() + runs.lengths.tobytes())
+                pixels += (counts := runs.pixels(len(pixels)))
+                images += counts > 0
+                best[counts > most] = index
+                np.maximum(most, counts, out=most)
     return SplitStats(pixels, images, best, sizes, hashes, contents.hexdigest())
 
 
 def _inspect(sample: Sample, reader: LabelReader | None) -> _Found:
     image, labels = read_sample(sample, reader)
-    counts, labels_hash = np.zeros(0, np.int64), b""
-    if reader and labels is not None:
-        # Labels come in long runs, which are quicker to count and to hash than their pixels.
-        flat = labels.ravel()
-        ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]), flat.size - 1)
-        lengths = np.diff(ends, prepend=-1)
-        counts = np.bincount(flat[ends] + 1, lengths, len(reader.names) + 1)[1:].astype(np.int64)
-        labels_hash = hashlib.sha256(ends.tobytes() + flat[ends].tobytes()).digest()
-    return _Found(counts, (image.shape[0], image.shape[1]), sha256(image.tobytes()), labels_hash)
+    runs = None if labels is None else Runs.of(labels)
+    return _Found((image.shape[0], image.shape[1]), sha256(image.tobytes()), runs)
 
 
 def duplicates(first: SplitStats, second: SplitStats) -> list[tuple[Path, Path]]:

@@ -75,7 +75,7 @@ def test_a_list_wins_over_folders_for_the_same_split():
 
 
 def test_a_new_format_needs_no_mask_files(monkeypatch):
-    ids = SimpleNamespace(path=Path("d/all.json"), decode=lambda *_: Raster(IDS))
+    ids = type("Ids", (), {"path": Path("d/all.json"), "decode": lambda *_: Raster(IDS)})()
     samples = [Sample(save(IMAGE + n, f"d/{n}.png"), ids) for n in range(3)]
     splits = {"all": Split(Path("d"), lambda _: Listing(samples))}
     module = SimpleNamespace(detect=lambda root: [Layout("new", "a new format", root, splits)])
@@ -85,6 +85,7 @@ def test_a_new_format_needs_no_mask_files(monkeypatch):
     assert labels.read_pair(validation.samples[0])[1].tolist() == [[0, 1], [2, VOID]]
     stats = scan_split(train.samples, labels, threads=2, progress=False)
     assert (stats.pixels.tolist(), stats.sizes, len(stats.hashes)) == ([2, 2, 2], {(2, 2): 2}, 2)
+    assert labels.read(train.samples[0]).tolist() == [[0, 1], [2, VOID]]  # as the scan kept them
 
 
 def test_evenly_spaced_items():
