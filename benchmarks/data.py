@@ -41,7 +41,7 @@ def outlines(mask: Path) -> list[tuple[int, list[float]]]:
             np.uint8(ids == index), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE
         )
         for contour in (each for each in contours if cv2.contourArea(each) >= _LEAST_AREA):
-            found.append((index, (cv2.approxPolyDP(contour, 1.2, True).ravel() + 0.25).tolist()))
+            found.append((index, (cv2.approxPolyDP(contour, 1.6, True).ravel() + 0.25).tolist()))
     return found
 
 
