@@ -118,6 +118,7 @@ def offers(on_gpu: bool) -> list[tuple[str, Precision, str]]:
         if candidate.on_gpu == on_gpu and "ONNX file" in candidate.kinds
         for precision in candidate.precisions
         if _computes_in(candidate, precision)
+        if on_gpu or precision != "bf16" or _cpu_has("avx512bf16", "amx-bf16", "bf16")
     ]
 
 

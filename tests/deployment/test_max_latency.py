@@ -162,7 +162,6 @@ def test_when_nothing_fits_earlier_results_stay_whole(files, data, clock, capsys
         "max_miou_drop": 3,
         "max_class_drop": {None: 20, "sky": 4},
         "folder": "deploy/compressed",
-        "minutes": 30,
         "progress": True,
     }
 

@@ -170,6 +170,7 @@ def install(monkeypatch):
     for name, value in vars(replacements).items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 0)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(_thread, "stream", None, raising=False)
     monkeypatch.setattr(backend, "Network", network_on_the_cpu)

@@ -109,12 +109,12 @@ def test_no_weight_pair_can_saturate_16_bits(int8):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="caps an x86 instruction set")
-def test_it_stays_right_with_the_instruction_set_capped_to_avx2(
+def test_openvino_stays_right_with_the_instruction_set_capped_to_avx2(
     int8, assert_inside_the_gate, shared
 ):
     code = """
 import pathlib, numpy, pidnet_deploy
-with pidnet_deploy.Segmenter(sys.argv[1], device="cpu") as segmenter:
+with pidnet_deploy.Segmenter(sys.argv[1], backend="openvino") as segmenter:
     files = sorted(pathlib.Path(sys.argv[2]).iterdir())[::2]
     numpy.save("masks.npy", [result.mask for result in segmenter.stream(files)])
     runtime = segmenter._pipeline.model.compiled.get_runtime_model()
@@ -134,11 +134,12 @@ with pidnet_deploy.Segmenter(sys.argv[1], device="cpu") as segmenter:
     assert_inside_the_gate(lambda image: next(masks))
 
 
-@pytest.mark.skipif(not (host().vnni and host().has("avxvnni")), reason="needs AVX-VNNI")
-def test_256_bit_vnni_gives_the_same_masks(int8, monkeypatch):
+@pytest.mark.skipif(not host().vnni, reason="needs VNNI")
+def test_256_bit_vectors_give_the_same_masks(int8, monkeypatch):
     image = street_scene((360, 480))
     wide = Segmenter(int8, backend="native").predict(image).mask
-    monkeypatch.setattr(native, "host", lambda: Target("alderlake", f"{AVX2.features},+avxvnni"))
+    features = AVX2.features + ",+avxvnni" * host().has("avxvnni")
+    monkeypatch.setattr(native, "host", lambda: Target("alderlake", features))
     assert (Segmenter(int8, backend="native").predict(image).mask == wide).mean() > 0.995
 
 

@@ -33,9 +33,10 @@ def test_reproduces_the_reference_logits(shared, layout, variant):
         heads = model.forward_heads(torch.from_numpy(seeded["network_input"]()))
     expected = np.load(shared / "reference" / "logits" / f"{layout}_{variant}.npz")
     found = {"main": heads.main, "p_head": heads.detail, "boundary": heads.boundary}
-    # One reference is itself 3e-4 from the float64 result, so only the same kernels can match it.
+    # mmsegmentation's are up to 3e-4 from the float64 result, so only the same kernels match them.
     other_kernels = torch.backends.cpu.get_cpu_capability() != "AVX512"
-    tolerance = 2e-3 if other_kernels and (layout, variant) == ("mmseg", "s") else 1e-4
+    loose = {"s": 2e-3, "m": 3e-4} if other_kernels and layout == "mmseg" else {}
+    tolerance = loose.get(variant, 1e-4)
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=tolerance)
 
