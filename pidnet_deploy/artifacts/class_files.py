@@ -24,7 +24,7 @@ _COLUMNS = {
     "b": ["b", "blue"],
     "colour": "color colour rgb colorrgb hex hexcolor colorhex".split(),
 }
-_HEADINGS = {"classes", "classnames", "labels", "labelnames", "names", "categories"}
+_HEADINGS = {"classes", "classnames", "labels", "labelnames", "names", "categories", "category"}
 _LIST_KEYS = "names", "classes", "labels", "categories", "id2label", "label_map"
 _PALETTE_KEYS = "palette", "colors", "colours", "segmentation_colors"
 _ALWAYS_VOID = {"ignore", "ignorelabel"}  # such as labelme's __ignore__
@@ -38,11 +38,13 @@ _LINE_PATTERNS = (  # every line of a file has the same one
     rf"{_ID}{_SEP}{_NAME}{_SEP}{_COLOUR}",
     rf"{_NAME}\s*[\t,;:=]\s*{_ID}{_SEP}{_COLOUR}",
     rf"{_NAME}{_SEP}{_COLOUR}(?::[^:]*:[^:]*)?",  # CVAT adds a label's parts and actions
-    rf"{_ID}{_SEP}{_NAME}",
+    rf"{_ID}(?:[.)] |\s+- |{_SEP})\s*{_NAME}",
     rf"{_NAME}\s*[\t,;:=]\s*{_ID}",
     r"(?P<name>[^\t,;]+([,;][^\d\t,;]+)*)",  # "person, walking" is a name; "sky,1,2" is a mistake
 )
 _COMMENT = re.compile(r"#(?!\d|[0-9a-fA-F]{6}\b)")  # "#1 grade" and "#ff0000 road" are classes
+_YAML = r"(?m)^(names:\s*[\[{]|names:\s*\n\s|- )|\A\s*[\[{]\s*'"  # Python's own lists too
+_TITLE = re.compile(r".*\b(classes|labels|names|categories)\W*", re.IGNORECASE)
 _LONGEST_LINE = 500
 _Record = dict[str, str]  # by the keys of _COLUMNS
 
@@ -61,6 +63,7 @@ class ClassTable(NamedTuple):
     source: str  # for messages
     rows: tuple[Row, ...]  # in the order of their ids
     void: tuple[Row, ...] = ()
+    omitted: tuple[str, ...] = ()  # classes that annotations name, and a user's list does not
 
     @property
     def names(self) -> list[str]:
@@ -78,15 +81,18 @@ def read_table(path: Path) -> ClassTable:
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json" or re.match(r'\s*[\[{]\s*["{]', text):
         return table_of(parse_json(text, path), path)
-    if suffix in (".yaml", ".yml") or re.search(r"^(names:\s*[\[{]|names:\s*\n\s|- )", text, re.M):
+    if suffix in (".yaml", ".yml") or re.search(_YAML, text):
         return table_of(parse_yaml(text, path), path)
-    lines = [line for line in text.splitlines() if line.strip(' \t\xa0,;"')]
-    lines = [line for line in lines if not _COMMENT.match(line)]
+    lines = [line for line in _without_title(text.splitlines(), path) if not _is_blank(line)]
+    lines = [re.sub(r"\s+#\s.*", "", line) for line in lines if not _COMMENT.match(line)]
     check_class_count(max(len(lines) - 2, bool(lines)), str(path))
     if max(map(len, lines)) > _LONGEST_LINE and len(lines) > 1:
         raise PidnetError(f"{path} has a line of more than {_LONGEST_LINE} characters")
-    if len(lines) > 1 and _letters(lines[0]) in _HEADINGS:
-        del lines[0]
+    if (
+        len(lines) == 1
+        and {"name", "id"} <= _find_columns(re.split("[,;\t]", lines[0]), path).keys()
+    ):
+        raise PidnetError(f"{path} has a header and no classes")
     if len(lines) == 1:
         lines = _split_single_line(lines[0], path)
     return _table(_parse_table(lines, path) or _parse_lines(lines, path), path)
@@ -133,6 +139,26 @@ def plain_name(name: str) -> str:
     return BACKGROUND if re.fullmatch(f"_+{BACKGROUND}_+", name) else name
 
 
+def _is_blank(line: str) -> bool:
+    return not line.strip(' \t\xa0,;"') or bool(re.fullmatch(r"[-=_]{3,}|sep=.", line.strip()))
+
+
+def _without_title(lines: list[str], path: Path) -> list[str]:
+    """Drop a first line such as `Classes`. One such as `price labels` could also be a class."""
+    first = next((n for n, line in enumerate(lines) if not _is_blank(line)), len(lines))
+    title, *rest = lines[first:] or [""]
+    if all(map(_is_blank, rest)) or _COMMENT.match(title) or re.search(r"\w\s*[,;\t]\s*\w", title):
+        return lines
+    if _letters(title) in _HEADINGS or (_TITLE.fullmatch(title) and _is_blank(rest[0])):
+        return rest
+    if _TITLE.fullmatch(title):
+        raise PidnetError(
+            f"{path} starts with {title.strip()[:80]!r}; remove that line if it is a title, and"
+            " otherwise write id,name on each line"
+        )
+    return lines
+
+
 def _letters(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
 
@@ -177,7 +203,7 @@ def _find_columns(titles: list[str], path: Path) -> dict[str, int]:
 def _split_single_line(line: str, path: Path) -> list[str]:
     """Split a list such as `road,sky,car`. One class with its id or colour stays as it is."""
     names = [name.strip(' "') for name in re.split("[,;\t]", line.strip(" \t,;"))]
-    if any(re.search(r"(^|[\s:=(])\d+\)?$|^#[0-9a-fA-F]{6}$", name) for name in names[1:2]):
+    if any(re.search(r"(^|[\s:=(])\d+\)?$|^#[0-9a-fA-F]{6}$", name) for name in names[:2]):
         names = [line]
     if len(names) == 2 and ", " in line:
         raise PidnetError(f"{path} could hold one class or two; write one class a line")
@@ -214,14 +240,14 @@ def _parse_table(lines: list[str], path: Path) -> list[_Record]:
 
 def _parse_lines(lines: list[str], path: Path) -> list[_Record]:
     bare = [line.replace('"', "").strip(" \t\xa0,;") for line in lines]
-    numbered = [re.fullmatch(rf"(?P<name>\D+) {_ID}", line) for line in bare]
+    numbered = [re.fullmatch(rf"(?P<name>\D*[^\d\s,;:=-]) (- )?[(\[]?{_ID}[)\]]?", x) for x in bare]
     if all(numbered) and len({m["name"] for m in numbered if m}) == len(bare) > 1:
         return [m.groupdict() for m in numbered if m]  # "road 0", but not "zone 1" and "zone 2"
     fitting = [[m for line in bare if (m := re.fullmatch(each, line))] for each in _LINE_PATTERNS]
     matches = max(fitting, key=len)
     odd = [line for line in bare if line not in {match[0] for match in matches}]
-    if matches is fitting[-1]:  # no name ends in a colour, or in `: 3`
-        odd += [match[0] for match in fitting[3] + fitting[5]]
+    if matches is fitting[-1] and (detailed := {m[0] for m in fitting[3] + fitting[5]}):
+        odd = [line for line in bare if line not in detailed] or bare  # no name ends in `: 3`
     if odd:
         raise PidnetError(
             f"{path} has the line {odd[0]!r}; write every line alike, as name or name,r,g,b"

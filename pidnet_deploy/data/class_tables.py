@@ -66,17 +66,13 @@ def merged(first: ClassTable, second: ClassTable) -> ClassTable:
     """Add the classes that only the second table has."""
     known = {*map(canonical, first.names)}
     new = tuple(row for row in second.rows if canonical(row.name) not in known)
-    return first._replace(rows=first.rows + new)
+    return first._replace(rows=first.rows + new, omitted=first.omitted + second.omitted)
 
 
 def with_stated_order(stated: ClassTable, own: ClassTable) -> ClassTable:
-    """Order the classes that shapes name as the user lists them, with the user's colours."""
-    if not {*map(canonical, stated.names)} & {*map(canonical, own.names)} - {BACKGROUND}:
-        raise PidnetError(
-            f"{stated.source} lists none of the classes that the annotations name"
-            f" ({', '.join(own.names[:8])}); leave --classes out, or use their names"
-        )
-    return merged(stated, own)
+    """Take the user's classes for shapes. Those that the list omits can only be made void."""
+    listed = {*map(canonical, stated.names)}
+    return stated._replace(omitted=tuple(x for x in own.names if canonical(x) not in listed))
 
 
 def completed(stated: ClassTable, own: ClassTable) -> ClassTable:

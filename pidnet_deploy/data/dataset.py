@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -68,6 +70,18 @@ class Layout:
     has_shapes: bool = False  # whose annotations name their classes, and need no ids or colours
     covers: tuple[FormatName, ...] = ()  # plainer formats that see the same files
 
+    # The values and colours of each mask that has been looked at.
+    values_seen: dict[Sample, tuple[Sequence[int], Sequence[int]]] = field(default_factory=dict)
+
+    @cached_property
+    def labelled_samples(self) -> list[Sample]:
+        """List those of every split that can be listed."""
+        samples = list[Sample]()
+        for source, list_samples in self.splits.values():
+            with suppress(PidnetError):
+                samples += (each for each in list_samples(source).samples if each.annotation)
+        return samples
+
     def describe(self) -> str:
         """Name the format, and why the data is taken for it."""
         return f"{self.title} ({self.evidence})"
@@ -103,8 +117,8 @@ class Dataset:
             table = merged(ours, theirs)
         elif ours and theirs and ours.rows != theirs.rows:
             raise PidnetError(
-                f"{ours.source} and {theirs.source} list different classes; choose one with"
-                " --classes"
+                f"{ours.source} and {theirs.source} list different classes, so an id may mean two"
+                " things; export both splits with the same classes"
             )
         samples, notes = (
             self.samples + other.samples,

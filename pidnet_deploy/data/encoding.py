@@ -1,6 +1,7 @@
 """Working out which class each value of a data set's masks stands for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
@@ -21,6 +22,7 @@ VOID = -1
 MODEL = "the model"  # the source of classes that the data does not state
 _SAMPLED_MASKS = 16  # with something drawn on them
 _MAX_PLAUSIBLE_CLASSES = 64
+_LEAST_GREY_STEP = 5  # ids such as 0, 10 and 20 were spread out to be seen
 _VOC_BORDER = packed((224, 224, 192))
 
 
@@ -37,22 +39,48 @@ class Encoding:
 
 
 class _Masks:
-    """Reads as few masks as a question needs."""
+    """The masks of every split, so that any part of a data set is read in the same way.
+
+    It decodes as few as a question needs.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, spread = dataset, evenly_spaced(dataset.samples, _SAMPLED_MASKS)
-        self._samples = [*spread, *(each for each in dataset.samples if each not in spread)]
-        assert (annotation := dataset.samples[0].annotation)  # noqa: RUF018
+        self._dataset, every = dataset, dataset.layout.labelled_samples or dataset.samples
+        spread = evenly_spaced(every, _SAMPLED_MASKS)
+        self._samples = [*spread, *(each for each in every if each not in spread)]
+        annotation = every[0].annotation
+        assert annotation
         self.first, self.root = annotation.path, dataset.root
 
     def __iter__(self) -> Iterator[Raster]:
-        return map(self._dataset.decode, self._samples)
+        for sample in self._samples:
+            try:
+                raster = self._dataset.decode(sample)
+            except PidnetError:  # a command that reads this sample says what is wrong
+                continue
+            yield raster
+
+    def hold(self, wanted: Callable[[int], bool], *, as_colours: bool = False) -> bool:
+        """Say whether any mask has such a value. A JPEG's blurred values do not count."""
+        known = self._dataset.layout.values_seen
+        for sample in self._samples:
+            if sample not in known:
+                known[sample] = (), ()
+                with suppress(PidnetError):
+                    if not (one := self._dataset.decode(sample)).lossy:
+                        known[sample] = (
+                            (found := one.present()).tolist(),
+                            one.colours(found).tolist(),
+                        )
+            if any(map(wanted, known[sample][as_colours])):
+                return True
+        return False
 
     @cached_property
     def some(self) -> list[Raster]:
         """Return a few masks, with blank ones only if there are no others."""
         drawn = [*islice((one for one in self if one.values.any()), _SAMPLED_MASKS)]
-        return drawn or [*islice(self, 1)]
+        return drawn or [self._dataset.decode(self._samples[0])]
 
     def shown_colours(self) -> set[int]:
         return {int(value) for one in self.some for value in one.colours(one.present())}
@@ -63,6 +91,9 @@ def find_encoding(dataset: Dataset, model: Classes | None) -> Encoding:
     table = dataset.class_table
     if dataset.layout.has_shapes:
         assert table
+        void = dataset.options.parsed_void().names
+        dropped = tuple(Row(name) for name in table.omitted if canonical(name) in void)
+        table = table._replace(void=table.void + dropped)
         kept = _without_void(with_background(table), dataset, by_id=False)
         return Encoding(kept, added_background=BACKGROUND not in map(canonical, table.names))
     masks = _Masks(dataset)
@@ -113,7 +144,9 @@ def _by_colour(table: ClassTable | None, dataset: Dataset, masks: _Masks) -> Enc
         )
     table = _without_void(table, dataset)
     values, added = _colour_values(table, dataset), False
-    if 0 not in values and any((one.colours(one.present()) == 0).any() for one in masks):
+    if BACKGROUND in dataset.options.parsed_void().names:
+        values.setdefault(0, VOID)
+    if 0 not in values and (masks.some[0].lossy or masks.hold(lambda c: c == 0, as_colours=True)):
         added = BACKGROUND not in map(canonical, table.names)
         table = with_background(table)
         values = _colour_values(table, dataset)
@@ -130,7 +163,7 @@ def _colour_values(table: ClassTable, dataset: Dataset) -> dict[int, int]:
             )
     void = [packed(row.colour) for row in table.void if row.colour]
     void += dataset.options.parsed_void().colours
-    lossy = dataset.samples[0].annotation and dataset.decode(dataset.samples[0]).lossy
+    lossy = dataset.decode(dataset.samples[0]).lossy
     return ({} if lossy else {_VOC_BORDER: VOID}) | values | dict.fromkeys(void, VOID)
 
 
@@ -149,6 +182,15 @@ def _by_id(table: ClassTable, dataset: Dataset, masks: _Masks) -> Encoding:
         table = table._replace(rows=tuple(rows))
     table = _without_void(table, dataset)
     values = _id_values(table, dataset, usual_void=not masks.some[0].lossy)
+    if BACKGROUND in void.names:
+        values.setdefault(0, VOID)
+    if (
+        0 not in values
+        and BACKGROUND not in map(canonical, table.names)
+        and masks.hold(lambda n: n == 0)
+    ):
+        table, added = with_background(table), True
+        values = _id_values(table, dataset)
     return Encoding(table, values, palette=_used_palette(masks), added_background=added)
 
 
@@ -161,7 +203,7 @@ def _id_values(table: ClassTable, dataset: Dataset, *, usual_void: bool = True) 
 
 
 def _black_and_white(masks: _Masks, void: frozenset[int]) -> bool:
-    return all(one.lossy or {*one.present().tolist()} <= {0, 255, *void} for one in masks)
+    return not masks.hold(lambda value: value not in (0, 255, *void))
 
 
 def _ids_in_order(table: ClassTable, void: frozenset[int], masks: _Masks) -> Sequence[int]:
@@ -170,7 +212,7 @@ def _ids_in_order(table: ClassTable, void: frozenset[int], masks: _Masks) -> Seq
     if table.has_ids or not void.intersection(plain):
         return plain
     skipping = [*islice((n for n in count() if n not in void), len(plain))]
-    if any({*one.present().tolist()} & ({*skipping} - {*plain}) for one in masks):
+    if masks.hold(lambda value: value in skipping and value not in plain):
         return skipping
     first = min(void)
     if canonical(table.names[first]) in ("void", "unlabeled", "unlabelled", "undefined"):
@@ -185,7 +227,7 @@ def _ids_in_order(table: ClassTable, void: frozenset[int], masks: _Masks) -> Seq
 def _without_void(table: ClassTable, dataset: Dataset, *, by_id: bool = True) -> ClassTable:
     """Move the classes that `--void` names, by their name, id or colour, to the void rows."""
     void = dataset.options.parsed_void()
-    if unknown := void.names - {canonical(row.name) for row in table.rows + table.void}:
+    if unknown := void.names - {BACKGROUND, *(canonical(x.name) for x in table.rows + table.void)}:
         raise PidnetError(
             f"--void {min(unknown)} is no id, colour or class; the classes are"
             f" {', '.join(table.names)}"
@@ -216,8 +258,12 @@ def _count_classes(dataset: Dataset, masks: _Masks) -> ClassTable:
             mid += int(np.count_nonzero(one.values)) - found
     used -= {255, *void}
     ids = [n for n in range(max(used, default=0) + 1) if n not in void]
-    if len(ids) > MAX_CLASSES or (
-        len(ids) > _MAX_PLAUSIBLE_CLASSES and (2 * len(used) < len(ids) or mid < white)
+    steps = {*np.diff(sorted({0, *used})).tolist()}
+    evenly_spread = len(used) > 2 and len(steps) == 1 and min(steps) >= _LEAST_GREY_STEP
+    if (
+        evenly_spread
+        or len(ids) > MAX_CLASSES
+        or (len(ids) > _MAX_PLAUSIBLE_CLASSES and (2 * len(used) < len(ids) or mid < white))
     ):
         raise _shades_of_grey(dataset.root, sorted(used))
     numbered = len(ids) >= 2 and bool(void)

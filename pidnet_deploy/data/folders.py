@@ -34,6 +34,11 @@ def files_named(folder: Path, names: Collection[str]) -> list[Path]:
     return [folder / e.name for e in entries if e.name.lower() in names and e.is_file()]
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """List the folders directly in another."""
+    return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
+
+
 def subfolder(folder: Path, relative: str) -> Path | None:
     """Find a folder inside another, ignoring letter case."""
     for name in relative.split("/"):

@@ -12,7 +12,6 @@ from pidnet_deploy.data.raster import GREY, Raster
 
 _LEAST_DISTANCE = 48  # between two classes' values; JPEG's errors are well below half of this
 _PATCH = 5  # pixels a side; a larger patch of odd values is no blurred edge
-_FAINTEST = 1  # a mask that is this close to one value throughout is that value
 
 
 def snap(raster: Raster, known: Sequence[int], by_colour: bool, path: Path) -> NDArray[Any]:
@@ -27,7 +26,7 @@ def snap(raster: Raster, known: Sequence[int], by_colour: bool, path: Path) -> N
     distances = np.stack([np.abs(pixels - target).max(-1) for target in targets])
     error = distances.min(0)
     nearest = distances.argmin(0)
-    faint = nearest.min() == nearest.max() and error.max() > _FAINTEST  # such as ids 0, 1 and 2
+    faint = nearest.min() == nearest.max() and error.min() < error.max()  # such as ids 0, 1 and 2
     if faint or _has_patch(error > apart.min() // 4):
         raise PidnetError(f"the mask {path} is a JPEG with values that are no class's; {advice}")
     return values[nearest]

@@ -88,7 +88,10 @@ class LabelReader:
         if name is None or is_always_void(name):
             return VOID
         if (found := self._by_name.get(canonical(name))) is None:
-            raise PidnetError(f"{path} has the class {name!r}, which {self.source} does not list")
+            raise PidnetError(
+                f"{path} has the class {name!r}, which {self.source} does not list; add it, or"
+                " pass --void with its name"
+            )
         return found
 
     def _id_of_value(self, value: int, path: Path) -> int:

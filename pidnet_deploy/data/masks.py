@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from pidnet_deploy.core.errors import PidnetError
@@ -15,10 +16,11 @@ from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.folders import files_in
 from pidnet_deploy.data.options import Orientation
 from pidnet_deploy.data.orientation import Photo, exif_orientation, opens_upright, upright
-from pidnet_deploy.data.raster import Raster
+from pidnet_deploy.data.raster import GREY, Raster
 from pidnet_deploy.imaging.images import open_image
 
 _IMAGE_ENDING = re.compile(r"_leftImg8bit$")
+_DARKEST_SHOWN = 32  # a level of grey
 _MASK_ENDINGS = ("_gtFine_labelIds", "_gtFine_labelTrainIds", "", "_L", "_mask")
 
 
@@ -51,6 +53,10 @@ class MaskFile:
 
     def _raster(self, image: Image.Image) -> Raster:
         lossy, palette = image.format == "JPEG", None
+        if image.mode in ("RGBA", "LA"):
+            *colour, opacity = (np.ptp(band) for band in map(np.asarray, image.split()))
+            if opacity and not any(colour):  # only its transparency was drawn
+                return Raster(np.asarray(image.getchannel("A")))
         if image.mode in ("RGB", "RGBA", "CMYK"):
             red, green, blue = (np.asarray(band) for band in image.convert("RGB").split())
             if np.array_equal(red, green) and np.array_equal(red, blue):
@@ -63,6 +69,8 @@ class MaskFile:
             palette = entries[::3] << 16 | entries[1::3] << 8 | entries[2::3]
         band = image.getchannel(0) if image.mode in ("LA", "PA") else image
         ids = np.asarray(band.convert("L") if band.mode == "1" else band)
+        if palette is not None and _holds_ids(palette[Raster(ids).present()]):
+            return Raster((palette & 255).astype(np.uint8)[ids])
         if ids.dtype != np.uint8:
             if not (ids.min() >= 0 and ids.max() <= MAX_MASK_VALUE) or (ids % 1).any():
                 raise PidnetError(
@@ -71,6 +79,15 @@ class MaskFile:
                 )
             ids = ids.astype(np.uint16)
         return Raster(ids, palette=palette, lossy=lossy)
+
+
+def _holds_ids(colours: NDArray[np.int32]) -> bool:
+    """Say whether a palette's colours are greys too dark to be meant for the eye.
+
+    Programs that shrink PNG files store a grey mask of ids in that way.
+    """
+    levels = colours[colours != 255 * GREY] / GREY
+    return bool(levels.any() and (levels < _DARKEST_SHOWN).all() and not (levels % 1).any())
 
 
 def looks_like_a_mask(file: Path) -> bool:

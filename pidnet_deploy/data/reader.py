@@ -70,6 +70,8 @@ def open_dataset(
     if isinstance(path, Dataset):
         return path
     layout = find_layout(root := as_path(path, "the data"), options)
+    if split == HELD_OUT:
+        return training_splits(root, options, need_labels=False)[1]
     names = [name for name in layout.splits if name]
     if split is None and len(layout.splits) == 1:
         [split] = layout.splits

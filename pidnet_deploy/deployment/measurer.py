@@ -101,6 +101,10 @@ class Measurer:
         def check_fit(model: Model, best: Size) -> None:
             names, who = self._examples[model].names, "PyTorch"
             who = model.name if self.goal.several_weights else who
+            if score(model, best).baseline.counts.any(1).sum() == 1:  # a few frames may be blank
+                with closing(self._open_baseline(model, best, pytorch=True)) as runner:
+                    final = compare(EvalSet(self.splits.final, model.card, best), runner, runner)
+                return check_labels(final.baseline, names, who)
             try:
                 check_labels(score(model, best).baseline, names, who)
             except LabelsDoNotFitError:

@@ -30,7 +30,8 @@ class Machine(Struct, frozen=True):
     def hardware(self) -> str:
         """Describe the hardware in one line. Timings are comparable where it is equal."""
         mode = self.power_mode and f"power mode {self.power_mode}"
-        return ", ".join(filter(None, [self.gpu, mode, self.cpu, f"{self.cores} cores"]))
+        cores = "1 core" if self.cores == 1 else f"{self.cores} cores"
+        return ", ".join(filter(None, [self.gpu, mode, self.cpu, cores]))
 
     def software(self) -> str:
         """List the versions in one line."""

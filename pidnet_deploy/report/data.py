@@ -64,11 +64,13 @@ def data_page(survey: Survey, summary: DataSummary) -> bytes:
         [swatch(name, colour), str(n), *(_amount(split, name) for split in labelled.values())]
         for n, (name, colour) in enumerate(zip(summary.classes, summary.palette, strict=True))
     ]
+    if any(split.void_share for split in labelled.values()):
+        rows.append(
+            ["void, of all pixels", "-", *(_share(x.void_share) for x in labelled.values())]
+        )
     sections: list[Child] = []
     if labelled:
-        shares = tag(
-            "p", "Each class's share of the labelled pixels, and its images.", class_="aside"
-        )
+        shares = tag("p", "Each class's share of the labelled pixels.", class_="aside")
         sections.append(
             section("Classes", shares, table(["Class", "Id", *labelled], rows, "stacked"))
         )
@@ -112,7 +114,7 @@ def _describe(split: SplitSummary) -> str:
 
 def _amount(split: SplitSummary, name: str) -> str:
     found = split.classes[name]
-    return f"{_share(found.share)} in {found.images:,}" if found.pixels else "none"
+    return f"{_share(found.share)}, in {counted(found.images, 'image')}" if found.pixels else "none"
 
 
 def _share(share: float) -> str:

@@ -13,6 +13,7 @@ from pidnet_deploy.report.differences import Difference
 from pidnet_deploy.report.markup import Child, Markup, section, table, tag
 from pidnet_deploy.report.mistakes import mistake_sections
 from pidnet_deploy.report.pictures import picture_row, swatch
+from pidnet_deploy.report.summaries import counted
 from pidnet_deploy.report.wording import PHASE_NAMES, number
 
 _STYLE = Path(__file__).with_suffix(".css")
@@ -119,7 +120,7 @@ def details(report: Report, worst: Sequence[Difference], *method: Child) -> list
         "Engine": f"{report.engine} ({report.card.describe()})",
         "Scored on": f"{report.data} (SHA-256 {report.data_sha256[:12]})",
         "Gate": wording.describe_gate(report.gate, report.comparison),
-        "Machine": f"{machine.hardware()}, {machine.system}; {report.threads} threads used",
+        "Machine": f"{machine.hardware()}, {machine.system}; {counted(report.threads, 'thread')} used",
         "Versions": machine.software(),
         "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
     }
@@ -173,7 +174,10 @@ def classes(comparison: Comparison, card: Card, model: str) -> Markup:
         title, head = "Each class against the baseline", ["Pixels kept, %"]
         if comparison.logit_error is not None:
             head.append("Logit error, %")
-    return section(title, table(["Class", "", *head], rows, "classes"))
+    bars = f"Green bars are the {model.lower()}'s, and grey ones the baseline's."
+    key = tag("p", bars, class_="aside")
+    shown = table(["Class", "", *head], rows, "classes")
+    return section(title, shown, None if comparison.miou is None else key)
 
 
 def _differences(worst: Sequence[Difference], other: str) -> Markup:

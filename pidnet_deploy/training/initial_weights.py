@@ -50,6 +50,10 @@ class InitialWeights:
             _log.info(
                 "These classes are new, and the others keep what they learned: %s.", ", ".join(new)
             )
+        for name, row in zip(classes, rows or [], strict=False):
+            old = name if row is None or are_numbers(self._classes) else self._classes[row]
+            if canonical(old) != canonical(name):
+                _log.info("The class %s continues from %s.", name, old)
         if new := checkpoints.missing_modules(own, fitting):
             _log.info("These layers are new: %s.", ", ".join(new))
 
@@ -72,7 +76,9 @@ def matching_rows(before: Sequence[str], now: Sequence[str]) -> list[int | None]
     gone = [n for n in range(len(before)) if n not in rows]
     if len(gone) == rows.count(None) <= len(now) / 2:
         renamed = iter(gone)
-        rows = [next(renamed) if row is None else row for row in rows]
+        return [next(renamed) if row is None else row for row in rows]
+    if 2 * sum(row == n for n, row in enumerate(rows)) > len(before):  # most stay in their places
+        return [n if row is None and n in gone else row for n, row in enumerate(rows)]
     return rows
 
 

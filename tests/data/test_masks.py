@@ -10,6 +10,7 @@ from pidnet_deploy import PidnetError
 from pidnet_deploy.artifacts.classes import CAMVID, numbered
 from pidnet_deploy.data.labels import VOID
 from pidnet_deploy.data.orientation import upright
+from pidnet_deploy.data.reader import open_dataset
 from tests.data.helpers import photo, read, write
 from tests.support import save
 
@@ -86,7 +87,7 @@ def test_black_that_no_class_has_is_the_background():
 def test_jpeg_masks_snap_to_values_that_are_far_apart():
     one((IDS == 1).astype(np.uint8) * 255, name="0.jpg")
     gives((IDS == 1).astype(int))
-    for mask in (IDS, np.array([0, 255, 128], np.uint8)[IDS]):
+    for mask in (IDS, IDS.clip(0, 1), np.array([0, 255, 128], np.uint8)[IDS]):
         one(mask, name="0.jpg")
         with pytest.raises(PidnetError, match=r"is a JPEG.*--classes"):
             read()
@@ -158,3 +159,41 @@ def test_masks_may_have_any_one_ending():
     for n in (1, 10):
         photo(f"d/img/{n}.png", (32, 32)), save(IDS * 0 + n, f"d/gt/{n}_segmentation.png")
     assert [labels.max() for labels in read()[1]] == [1, 10]
+
+
+@pytest.mark.parametrize(
+    ("classes", "train", "val", "void", "expected"),
+    [
+        ("a\nb", IDS, IDS.clip(0, 1), 0, IDS.clip(0, 1).astype(int) - 1),
+        ("a\nb", IDS.clip(0, 1), 255 * IDS.clip(0, 1), (), -IDS.clip(0, 1).astype(int)),
+        ("a,200,10,10\nb,10,200,10", COLOURS[IDS], COLOURS[0 * IDS], (), 0 * IDS),
+    ],
+)
+def test_a_split_is_read_as_the_whole_data_set_is(classes, train, val, void, expected):
+    for split, mask in (("train", train), ("val", val)):
+        photo(f"d/images/{split}/0.png", (32, 32)), save(mask, f"d/masks/{split}/0.png")
+    write("d/classes.txt", classes)
+    gives(expected, split="val", void=void)
+
+
+def test_ids_in_a_dark_palette_or_in_the_transparency():
+    one(with_palette((IDS + 1) % 3, [[2] * 3, [0] * 3, [1] * 3]))
+    gives(IDS)
+    one(np.dstack([0 * IDS] * 3 + [255 * IDS.clip(0, 1)]))
+    gives(IDS.clip(0, 1))
+
+
+def test_an_id_of_zero_that_no_class_has_is_the_background():
+    one(100 * IDS, "100,a\n200,b")
+    gives(IDS, ["background", "a", "b"])
+    gives(IDS.astype(int) - 1, ["a", "b"], void="background")
+
+
+def test_splits_by_list_and_under_other_names():
+    for name in "ab":
+        photo(f"d/img_dir/{name}.png", (32, 32)), save(IDS, f"d/ann_dir/{name}.png")
+    write("d/splits/train.txt", "a"), write("d/splits/val.txt", "b")
+    assert [sample.image.stem for sample in open_dataset("d").samples] == ["b"]
+    for split in ("train", "eval"):
+        photo(f"e/images/{split}/a.png", (32, 32)), save(IDS, f"e/masks/{split}/a.png")
+    gives(IDS, root="e", split="eval")

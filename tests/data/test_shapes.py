@@ -68,6 +68,7 @@ def test_rle_keeps_its_holes(compressed):
         ({"size": [9, 8], "counts": [72]}, "has the size"),
         ([[0, 0, 1e9, 0, 5, 5]], "far outside"),
         ([[0, 0, 1, 0, 5, 5, 2]], "odd number"),
+        ([[0.1, 0.1, 0.9, 0.1, 0.5, 0.9]], "from 0 to 1"),
     ],
 )
 def test_a_bad_coco_shape_is_named(shape, cause):
@@ -100,8 +101,9 @@ def test_shapes_are_read_in_a_models_ids():
         assert read(model=model)[1][0].tolist() == np.array(ids)[NESTED].tolist()
     assert read(void="b")[1][0].tolist() == np.array([0, 1, VOID])[NESTED].tolist()
     assert read(classes=["b", "a"])[0] == ["background", "b", "a"]
-    with pytest.raises(PidnetError, match="none of the classes that the annotations name"):
-        read(classes=["x", "y"])
+    with pytest.raises(PidnetError, match="'b', which `classes` does not list"):
+        read(classes=["a"])
+    assert read(classes=["a"], void="b")[0] == ["background", "a"]
     with pytest.raises(PidnetError, match="no class named b"):
         read(model=dict.fromkeys(["background", "a"], colour))
 
@@ -166,6 +168,16 @@ def test_yolo_polygons_as_roboflow_exports_them():
 def test_a_bad_yolo_line_is_named(line, cause):
     yolo(line)
     with pytest.raises(PidnetError, match=rf"line 1 of .*0\.txt .*{cause}"):
+        read()
+
+
+def test_yolo_labels_that_fit_no_image_or_are_poses_are_refused():
+    yolo("0 0 0 1 0 1 1")
+    Path("d/valid/labels/1.png.txt").write_text("0 0 0 1 0 1 1")
+    with pytest.raises(PidnetError, match=r"1\.png\.txt has no image, and .*1\.png has no label"):
+        read()
+    yolo("0 0 0 1 0 1 1", "val: valid/images\nkpt_shape: [1, 2]\n")
+    with pytest.raises(PidnetError, match="keypoints"):
         read()
 
 

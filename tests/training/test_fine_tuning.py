@@ -101,6 +101,7 @@ def test_other_classes_replace_only_the_last_layer_of_each_head(trained, caplog)
         ("abcd", [0, 1, 2, 3]),
         ("xdcba", [None, 3, 2, 1, 0]),
         ("axcd", [0, 1, 2, 3]),
+        ("axcdy", [0, 1, 2, 3, None]),
         ("xb", [None, 1]),
         ("wxyz", None),
         ("01234", [0, 1, 2, 3, None]),

@@ -105,7 +105,12 @@ class CocoObjects:
                 raise shapes.ShapeError(f"an RLE mask has the size {shape.size}, and not {size}")
             return shapes.run_length_patch(name, shape.counts, size)
         polygons = [part for part in shape if isinstance(part, list)]
-        return shapes.polygon_patch(name, polygons or [shape], size)
+        polygons = polygons or [shape]
+        if all(part and max(part) <= 1 and any(x % 1 for x in part) for part in polygons):
+            raise shapes.ShapeError(
+                "a polygon's coordinates run from 0 to 1, and COCO's are pixels"
+            )
+        return shapes.polygon_patch(name, polygons, size)
 
     def _box(self, each: _Object, size: Size) -> shapes.Patch:
         box = parse_json(bytes(each.bbox), f"a bbox in {self.path}", list[float] | None)
@@ -167,9 +172,11 @@ def _read(file: Path, root: Path, subsets: list[str]) -> Listing:
         objects[each.image_id].append(each)
     used, ids = {each.category_id for each in content.annotations}, {i.id for i in content.images}
     if unknown := used - names.keys():
-        raise PidnetError(f"{file} uses the category_id {unknown.pop()}, which it does not list")
+        raise PidnetError(f"{file} uses the category_id {unknown.pop()!r}, which it does not list")
     if unknown := objects.keys() - ids:
-        raise PidnetError(f"{file} annotates the image_id {unknown.pop()}, which it does not list")
+        raise PidnetError(
+            f"{file} annotates the image_id {unknown.pop()!r}, which it does not list"
+        )
     if len(ids) < len(content.images):
         raise PidnetError(f"{file} gives two images the same id")
     if not content.images:

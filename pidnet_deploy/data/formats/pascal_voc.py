@@ -23,7 +23,7 @@ def detect(root: Path) -> list[Layout]:
             if images is None:
                 raise PidnetError(f"{root} has masks and no JPEGImages; export the images too")
             lists = subfolder(root, f"ImageSets/{list_folder}")
-            read = partial(_read_list, folder=images, masks=masks)
+            read = partial(read_list, folder=images, masks=masks)
             files = files_in(lists, [".txt"]) if lists else ()
             splits = {split_name(file.stem): Split(file, read) for file in files}
             splits = splits or {None: Split(images, partial(_with_masks, masks=masks))}
@@ -31,7 +31,8 @@ def detect(root: Path) -> list[Layout]:
     return []
 
 
-def _read_list(file: Path, folder: Path, masks: Path) -> Listing:
+def read_list(file: Path, folder: Path, masks: Path) -> Listing:
+    """Pair the images that a file lists, without their suffixes, with their masks."""
     images = {relative_stem(image, folder): image for image in files_in(folder)}
     lines = (line.strip(' \t\xa0"').replace("\\", "/") for line in read_text(file).splitlines())
     names = [*filter(None, lines)]

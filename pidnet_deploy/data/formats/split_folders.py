@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pidnet_deploy.data.dataset import SPLIT_NAMES, Split
-from pidnet_deploy.data.folders import subfolder
+from pidnet_deploy.data.folders import subfolder, subfolders
 from pidnet_deploy.data.formats.one_folder import MASK_FOLDERS, folder_split, mask_folder
 
 _PATTERNS = (  # of the images and of the masks; * stands for the split's name
@@ -31,4 +31,8 @@ def find_splits(root: Path) -> dict[str | None, Split]:
         if matches:
             best = max(matches, key=lambda pair: (pair[1] is not None, len(str(pair[0]))))
             splits[name] = folder_split(*best)
+    images = subfolder(root, "images") if splits else None
+    for other in subfolders(images) if images else ():  # such as `eval`
+        found = (mask_folder(root, f"{masks}/{other.name}") for masks in MASK_FOLDERS)
+        splits.setdefault(other.name.lower(), folder_split(other, next(filter(None, found), None)))
     return splits

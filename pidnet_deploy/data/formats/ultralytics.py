@@ -1,6 +1,7 @@
 """Ultralytics' layout: `data.yaml`, with YOLO polygons in `labels` or with masks."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -87,6 +88,8 @@ def detect(root: Path) -> list[Layout]:
 
 def _described(file: Path, settings: dict[str, Any]) -> Layout:
     """Its `download` entry, which is a script, is never run."""
+    if "kpt_shape" in settings:
+        raise PidnetError(f"{file} describes keypoints; export for segmentation")
     # `path` often names a folder on the machine that wrote the file.
     bases = [file.parent / str(settings.get("path") or "."), file.parent]
     sources = {}
@@ -193,6 +196,7 @@ def _read(
         files, source = {}, _beside(folder, labels)
         with suppress(PidnetError):
             files = {relative_stem(file, source): file for file in files_in(source, [".txt"])}
+        _check_orphans(files, images, folder)
         for image in images:
             file = files.get(relative_stem(image, folder))
             any_labels |= file is not None
@@ -201,6 +205,17 @@ def _read(
         return Listing([Sample(sample.image, None) for sample in samples])
     colours = [row.colour for row in table.rows]
     return Listing(samples, table_of_names(table.names, table.source, colours))
+
+
+def _check_orphans(files: dict[str, Path], images: list[Path], folder: Path) -> None:
+    """An image with no file is background, unless a file that starts with its name fits none."""
+    stems = {relative_stem(image, folder): image for image in images}
+    for stem in files.keys() - stems.keys():
+        for cut in re.finditer(r"[._ -]\D", stem):
+            if (image := stems.get(start := stem[: cut.start()])) and start not in files:
+                raise PidnetError(
+                    f"{files[stem]} has no image, and {image} has no label file; give both one name"
+                )
 
 
 def _with_masks(folder: Path, masks: Path, images: list[Path]) -> list[Sample]:
