@@ -1,6 +1,7 @@
-"""`camvid-fast` beside its peers: `python -m benchmarks.compressed DATA YOLO`.
+"""`camvid-fast` beside its peers: `python -m benchmarks.compressed DATA [YOLO]`.
 
 DATA is laid out as for benchmarks.cpu, and YOLO is the folder that benchmarks.yolo_train wrote.
+Without one, the peer is timed with untrained weights, and gets no score.
 The results go to benchmarks/results/compressed.json, and from there to docs/benchmarks.md.
 """
 
@@ -21,9 +22,10 @@ from torch.nn import functional
 from benchmarks import peers, publish
 from benchmarks.cpu import CAMVID_SIZE, calibration_folder, quantise_with_nncf, resized
 from benchmarks.idle import measure
-from benchmarks.yolo_train import ultralytics
+from benchmarks.yolo_train import ARCHITECTURE, ultralytics
 from pidnet_deploy import export_onnx, load_model
 from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, Size, format_size
+from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.core.errors import require
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.data.reader import open_dataset
@@ -47,9 +49,13 @@ class Entry(NamedTuple):
 class YoloPipeline(torch.nn.Module):
     """From uint8 NHWC images to masks and logits, as its own predictor and exporter do it."""
 
-    def __init__(self, weights: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         super().__init__()
-        self.model = ultralytics().YOLO(weights).model.float().eval().fuse(verbose=False)
+        weights = folder / "yolo.pt" if folder else ARCHITECTURE
+        model = ultralytics().YOLO(weights).model
+        if not folder:  # with as many classes as ours
+            model = type(model)(ARCHITECTURE, nc=len(CAMVID), verbose=False)
+        self.model = model.float().eval().fuse(verbose=False)
 
     def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         height, width = image.shape[1:3]
@@ -97,23 +103,25 @@ def ours(weights: str, size: Size, calib: Path, work: Path) -> list[Entry]:
     return entries
 
 
-def run_size(size: Size, data: Path, yolo: Path, work: Path) -> list[dict[str, Any]]:
+def run_size(size: Size, data: Path, yolo: Path | None, work: Path) -> list[dict[str, Any]]:
     calib = calibration_folder(data, work)
     fast = peers.whole_pipeline(load_model(PACKAGED_FAST), with_logits=True)
     entries = [
-        *on_openvino(YOLO, YoloPipeline(yolo / "yolo.pt"), size, calib, work),
+        *on_openvino(YOLO, YoloPipeline(yolo), size, calib, work),
         *ours(PACKAGED, size, calib, work),
         *on_openvino(PACKAGED_FAST, fast, size, calib, work),
         *ours(PACKAGED_FAST, size, calib, work),
     ]
     frame = resized(data / "frames" / "street_1024x2048.jpg", size).copy()
-    scores: list[Confusion] = []
+    scores: dict[int, Confusion] = {}
     if size == CAMVID_SIZE:
         card = load_model(PACKAGED).card
         examples = [*EvalSet(open_dataset(data / "camvid"), card, size)]
         frame = examples[0].image.copy()
-        for entry in entries:
-            scores.append(confusion := Confusion(len(card.classes)))
+        for index, entry in enumerate(entries):
+            if entry.model == YOLO and not yolo:
+                continue
+            scores[index] = confusion = Confusion(len(card.classes))
             for example in examples:
                 confusion.add(example.labels, entry.mask(example.image.copy()))
     calls = {
@@ -125,7 +133,7 @@ def run_size(size: Size, data: Path, yolo: Path, work: Path) -> list[dict[str, A
     for index, entry in enumerate(entries):
         row = {"model": entry.model, "runtime": entry.runtime, "precision": entry.precision}
         row |= {f"{part}_ms": latencies[f"{index} {part}"] for part in ("mask", "network")}
-        if scores:
+        if index in scores:
             iou = dict(zip(card.classes, scores[index].iou().tolist(), strict=True))
             row |= {"miou": scores[index].miou(), "iou": iou}
         print(format_size(size), *entry[:3], f"{row['mask_ms'].p50:.2f} ms", file=sys.stderr)
@@ -136,9 +144,11 @@ def run_size(size: Size, data: Path, yolo: Path, work: Path) -> list[dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("yolo", type=Path)
+    parser.add_argument("yolo", type=Path, nargs="?")
     arguments, sizes = parser.parse_args(), {}
-    training = json.loads((arguments.yolo / "yolo.json").read_text())
+    training = {"version": ultralytics().__version__}
+    if arguments.yolo:
+        training = json.loads((arguments.yolo / "yolo.json").read_text())
     for size in SIZES:
         with tempfile.TemporaryDirectory() as work:
             sizes[format_size(size)] = run_size(size, arguments.data, arguments.yolo, Path(work))

@@ -130,7 +130,8 @@ def compressed(results: Row) -> str:
     sizes, machine = results["sizes"], Machine(**results["machine"])
     lines = []
     for entries in zip(*sizes.values(), strict=True):
-        cells = [compressed_label(entries[0]), f"{entries[-1]['miou']:.2f}"]
+        miou = entries[-1].get("miou")
+        cells = [compressed_label(entries[0]), "untrained" if miou is None else f"{miou:.2f}"]
         for entry, rows in zip(entries, sizes.values(), strict=True):
             for part in ("mask_ms", "network_ms"):
                 ms = entry[part]["p50"]
@@ -212,7 +213,8 @@ def main() -> None:
     write_bytes(PAGE, page.encode())
     picture = chart(results["rows"][HEADLINE], Machine(**results["machine"]))
     write_bytes(PAGE.with_name("cpu.svg"), picture)
-    write_bytes(PAGE.with_name("compressed.svg"), trade_off(json.loads(COMPRESSED.read_text())))
+    if "epochs" in (pruned := json.loads(COMPRESSED.read_text()))["yolo_training"]:
+        write_bytes(PAGE.with_name("compressed.svg"), trade_off(pruned))
 
 
 if __name__ == "__main__":

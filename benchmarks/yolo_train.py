@@ -21,6 +21,7 @@ from pidnet_deploy import load_model
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.machine import this_machine
 
+ARCHITECTURE = "yolo26n-sem.yaml"
 CAMVID_VOID = 11
 SETTINGS = {
     "imgsz": 480,  # CamVid's own width
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     arguments = parser.parse_args()
     folder, device, batch = arguments.output.resolve(), arguments.device, arguments.batch
-    model = ultralytics().YOLO("yolo26n-sem.yaml")
+    model = ultralytics().YOLO(ARCHITECTURE)
     # The trainer does this only on a GPU. On a CPU too it gives the same result in less time.
     model.add_callback("on_train_start", lambda t: t.model.to(memory_format=torch.channels_last))
     model.train(

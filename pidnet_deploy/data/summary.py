@@ -91,7 +91,9 @@ class Survey:
             if reader
             else None,
             splits={
-                printable(split.split or UNSPLIT): _split_summary(split, stats, names)
+                printable(split.split or ("train" if self.splits[1:] else UNSPLIT)): _split_summary(
+                    split, stats, names
+                )
                 for split, stats in zip(self.splits, self.stats, strict=True)
             },
             duplicates=[(self.relative(one), self.relative(other)) for one, other in pairs],

@@ -115,12 +115,12 @@ def trade_off(
 
 def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup]:
     """Return the sections on one engine."""
-    machine = report.machine
+    machine, threads = report.machine, counted(report.threads, "thread")
     setting = {
         "Engine": f"{report.engine} ({report.card.describe()})",
         "Scored on": f"{report.data} (SHA-256 {report.data_sha256[:12]})",
         "Gate": wording.describe_gate(report.gate, report.comparison),
-        "Machine": f"{machine.hardware()}, {machine.system}; {counted(report.threads, 'thread')} used",
+        "Machine": f"{machine.hardware()}, {machine.system}; {threads} used",
         "Versions": machine.software(),
         "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
     }
@@ -174,7 +174,7 @@ def classes(comparison: Comparison, card: Card, model: str) -> Markup:
         title, head = "Each class against the baseline", ["Pixels kept, %"]
         if comparison.logit_error is not None:
             head.append("Logit error, %")
-    bars = f"Green bars are the {model.lower()}'s, and grey ones the baseline's."
+    bars = f"Green is the {model.lower()}, and grey the baseline."
     key = tag("p", bars, class_="aside")
     shown = table(["Class", "", *head], rows, "classes")
     return section(title, shown, None if comparison.miou is None else key)

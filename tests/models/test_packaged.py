@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from pidnet_deploy import load_model
+from pidnet_deploy import export_onnx, load_model
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.training.recipe import resolve_recipe
 from tests.support import PACKAGED_FILE, ROOT, command, refused
@@ -49,3 +49,17 @@ def test_they_score_what_their_model_card_says(packaged_onnx, shared):
     )
     reference = json.loads(Path(shared, "reference", "camvid_s.json").read_text())
     assert report.miou >= reference["miou"] + 2
+
+
+@pytest.mark.parametrize(("precision", "column"), [("fp32", 1), ("int8", 2)])
+def test_the_compressed_weights_score_what_their_card_says(precision, column, shared, untimed):
+    calib = shared / "camvid" if precision == "int8" else None
+    report = bench(export_onnx("camvid-fast", precision=precision, calib=calib), shared / "camvid")
+    text = (ROOT / "models" / "camvid_fast.md").read_text().replace("*", "")
+    rows = re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \| ([\d.]+) \|", text)
+    expected = {row[0]: float(row[column]) for row in rows}
+    assert report.passed
+    assert {**report.iou, "mIoU": report.miou} == pytest.approx(
+        expected, abs=0.5 if calib else 0.06
+    )
+    assert "non-commercial" in report.card.notice()
