@@ -170,20 +170,22 @@ def read_classes(source: ClassList, count: int | None = None) -> Classes:
 def rename_classes(card: Card, source: ClassList | None) -> Card:
     """Apply a `--classes` argument to a card.
 
-    Weights that name their own classes keep their order where the list has the same names, even
-    with some left out or added: the list then describes the data, and is matched by name.
+    A list of the weights' own names with some left out or added, such as the background or a void
+    class, describes the data. It changes only their colours.
     """
     if source is None:
         return card
     table, own = stated_table(source), [*map(canonical, card.classes)]
     listed = {canonical(name): colour for name, colour in read_classes(source).items()}
-    by_name = listed.keys() <= {*own} or listed.keys() >= {*own}
-    if by_name and [*listed] != own and _names_its_classes(card, [*listed]):
+    shared = [key for key in listed if key in own]
+    in_order = shared == [key for key in own if key in listed]
+    fits = in_order and len(listed) != len(own) and len(shared) in (len(listed), len(own))
+    if fits and _names_its_classes(card, [*listed]):
         stated = {canonical(row.name): row.colour for row in table.rows} if table else listed
         colours = (stated.get(key) or old for key, old in zip(own, card.palette, strict=True))
         return replace(card, palette=tuple(colours))
+    _check_order(card, [*read_classes(source)], table.source if table else source)
     classes = read_classes(source, len(card.classes))
-    _check_order(card, [*classes], table.source if table else source)
     palette = tuple(classes.values())
     return replace(card, classes=tuple(classes), palette=palette, classes_assumed=False)
 
@@ -206,5 +208,5 @@ def _check_order(card: Card, names: Sequence[str], source: object) -> None:
             raise PidnetError(
                 f"{source} has {name!r} as class {index}, but the weights name their own classes,"
                 f" and {name!r} is their class {place}. Leave --classes out, or keep their order:"
-                f" {', '.join(card.classes)}"
+                f" {', '.join(card.classes)}. A class file in the data's folder may have any order"
             )

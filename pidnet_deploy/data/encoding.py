@@ -50,7 +50,7 @@ class _Masks:
         self._samples = [*spread, *(each for each in every if each not in spread)]
         annotation = every[0].annotation
         assert annotation
-        self.first, self.root = annotation.path, dataset.root
+        self.first = annotation.path
 
     def __iter__(self) -> Iterator[Raster]:
         for sample in self._samples:
@@ -81,6 +81,10 @@ class _Masks:
         """Return a few masks, with blank ones only if there are no others."""
         drawn = [*islice((one for one in self if one.values.any()), _SAMPLED_MASKS)]
         return drawn or [self._dataset.decode(self._samples[0])]
+
+    def first_coloured(self) -> Path:
+        coloured = (x.annotation for x in self._samples if self._dataset.decode(x).coloured)
+        return next(annotation.path for annotation in coloured if annotation)
 
     def shown_colours(self) -> set[int]:
         return {int(value) for one in self.some for value in one.colours(one.present())}
@@ -139,7 +143,7 @@ def _used_palette(masks: _Masks) -> dict[int, int]:
 def _by_colour(table: ClassTable | None, dataset: Dataset, masks: _Masks) -> Encoding:
     if table is None or not any(row.colour for row in table.rows):
         raise PidnetError(
-            f"the masks of {masks.root} hold colours; pass --classes with a name,r,g,b line for"
+            f"{masks.first_coloured()} holds colours; pass --classes with a name,r,g,b line for"
             " each class"
         )
     table = _without_void(table, dataset)

@@ -31,8 +31,8 @@ class Photo(NamedTuple):
         """Refuse an annotation that has the size of neither the upright nor the stored photo."""
         if size != self.size and (self.orientation <= 4 or size[::-1] != self.size):
             raise PidnetError(
-                f"{what} is {format_size(size)}, and its image {self.path} is"
-                f" {format_size(self.size)}"
+                f"{what} is {format_size(size)}, and its image is {format_size(self.size)}"
+                f" ({self.path})"
             )
 
     def fit(self, values: NDArray[Any], what: str) -> NDArray[Any]:

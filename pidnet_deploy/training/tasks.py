@@ -111,11 +111,11 @@ class Segmentation(Task):
         for split, found in ((train, seen), (validation, held)):
             if not found.pixels.any():
                 raise PidnetError(f"every pixel is void in {split.describe()}")
-            if np.count_nonzero(found.pixels) == 1:
+            only = int(found.pixels.argmax()) if np.count_nonzero(found.pixels) == 1 else None
+            if only is not None and (split is train or only == 0):  # where 0 is the background
                 raise PidnetError(
-                    f"every labelled pixel is {[*classes][int(found.pixels.argmax())]} in"
-                    f" {split.describe()}, so a model that predicts nothing else would score 100;"
-                    " check the labels with pidnet-data"
+                    f"every labelled pixel is {[*classes][only]} in {split.describe()}, so a model"
+                    " that predicts nothing else would score 100; check the labels with pidnet-data"
                 )
         self._size = seen.usual_size
         self.classes = tuple(classes)

@@ -114,7 +114,7 @@ def test_coco_for_a_turned_photo():
         coco("d/a.json", [(0, 0, [box(0, 0, 1, 1)])], files=["0.jpg"], size=size)
         assert np.argwhere(read()[1][0]).tolist() == [corner]
     coco("d/a.json", [], files=["0.jpg"], size=(16, 8))
-    with pytest.raises(PidnetError, match=r"is 16x8, and its image .* is 8x4"):
+    with pytest.raises(PidnetError, match=r"is 16x8, and its image is 8x4"):
         read()
 
 

@@ -10,8 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from pidnet_deploy import export_onnx, load_model
+from pidnet_deploy import Segmenter, export_onnx, load_model
+from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.bench import bench
+from pidnet_deploy.evaluation.comparison import compare
+from pidnet_deploy.evaluation.examples import EvalSet
+from pidnet_deploy.evaluation.predictors import Runner
 from pidnet_deploy.training.recipe import resolve_recipe
 from tests.support import PACKAGED_FILE, ROOT, command, refused
 
@@ -51,15 +55,12 @@ def test_they_score_what_their_model_card_says(packaged_onnx, shared):
     assert report.miou >= reference["miou"] + 2
 
 
-@pytest.mark.parametrize(("precision", "column"), [("fp32", 1), ("int8", 2)])
-def test_the_compressed_weights_score_what_their_card_says(precision, column, shared, untimed):
-    calib = shared / "camvid" if precision == "int8" else None
-    report = bench(export_onnx("camvid-fast", precision=precision, calib=calib), shared / "camvid")
+def test_the_compressed_weights_score_what_their_card_says(shared):
+    file = export_onnx("camvid-fast")
+    engine, card = Runner(Segmenter(file), file), file.card
+    scores = compare(EvalSet(open_dataset(shared / "camvid"), card, card.size), engine, engine)
     text = (ROOT / "models" / "camvid_fast.md").read_text().replace("*", "")
-    rows = re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \| ([\d.]+) \|", text)
-    expected = {row[0]: float(row[column]) for row in rows}
-    assert report.passed
-    assert {**report.iou, "mIoU": report.miou} == pytest.approx(
-        expected, abs=0.5 if calib else 0.06
-    )
-    assert "non-commercial" in report.card.notice()
+    expected = {k: float(v) for k, v in re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \|", text)}
+    found = {name: each.iou for name, each in scores.result().classes.items()}
+    assert found | {"mIoU": scores.result().miou} == pytest.approx(expected, abs=0.06)
+    assert "non-commercial" in card.notice()

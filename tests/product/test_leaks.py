@@ -132,6 +132,11 @@ def test_classes_cannot_be_renamed_as_each_other(packaged_onnx, capsys):
     assert load_model("camvid", classes=["Sky", *"abcdefghij"]).card.classes[0] == "Sky"
 
 
+def test_a_list_without_the_background_or_with_a_void_class_renames_nothing():
+    for names in ([*CAMVID][1:], [*CAMVID, "void"]):
+        assert load_model("camvid", classes=names).card.classes == tuple(CAMVID)
+
+
 def test_assumed_names_can_be_put_in_any_order():
     torch.save(load_model("random").state_dict(), "w.pt")
     with Segmenter("w.pt", classes=sorted(CITYSCAPES), device="cpu") as segmenter:

@@ -134,7 +134,7 @@ def test_images_of_many_sizes_score_as_their_exported_model_does():
     assert scores.result().miou == pytest.approx(done.score, abs=0.05)
 
 
-@pytest.mark.parametrize("file", ["masks/val/6", "images/val/6", "masks/train/0"])
+@pytest.mark.parametrize("file", ["masks/val/5", "images/val/6", "masks/train/0"])
 def test_a_run_does_not_resume_on_files_that_changed_in_place(file):
     train(data_set(), epochs=1, batch_size=2)
     save(np.roll(Image.open(f"d/{file}.png"), 5, (0, 1)), f"d/{file}.png")

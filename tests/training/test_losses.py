@@ -141,7 +141,7 @@ def test_a_crop_keeps_its_labels_on_its_pixels(rng, height, width):
     labels = (np.add.outer(np.arange(height) // 20, np.arange(width) // 20) % 2).astype(np.int16)
     image = np.repeat(255 * labels.astype(np.uint8)[..., None], 3, 2)
     example = Example(image, labels, labels[..., None].astype(np.float16))
-    donor = Example(*(part[::-1] for part in example)) if rng.random() < 0.5 else None
+    donor = Example(*(part[::-1] for part in example[:3])) if rng.random() < 0.5 else None
     recipe = Recipe(colour_jitter=0)
     pixels, ids, edges, features = augment(example, (48, 64), CARD, recipe, rng, donor, rare=[1])
     under = ids[np.ix_(*(np.linspace(0, n - 1, n // 8).round().astype(int) for n in (48, 64)))]

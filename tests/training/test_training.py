@@ -275,7 +275,11 @@ def camvid_colours():
         ("camvid", camvid_colours, "bicyclist", 11),
         (
             "camvid-segnet",
-            lambda: data_set("d/{split}/0016E5_{n}.png", "d/{split}annot/0016E5_{n}.png"),
+            lambda: data_set(
+                "d/{split}/0016E5_{n}.png",
+                "d/{split}annot/0016E5_{n}.png",
+                lambda ids: np.uint8([0, 3, 11])[ids],
+            ),
             "sky",
             11,
         ),
