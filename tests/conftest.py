@@ -10,6 +10,7 @@ from hypothesis import settings
 from pidnet_deploy import PidnetError, build_engine, export_onnx
 from pidnet_deploy.core.errors import NO_TELEMETRY
 from pidnet_deploy.evaluation import bench, performance, timing
+from pidnet_deploy.evaluation.gate import Gate
 from pidnet_deploy.evaluation.memory import MemoryUse
 from pidnet_deploy.evaluation.timing import Latency
 from pidnet_deploy.runtime.gpu.driver import count_gpus
@@ -65,6 +66,13 @@ def untimed(monkeypatch):
     monkeypatch.setattr(performance, "measure_memory", lambda *_: MemoryUse(None, None, None))
     monkeypatch.setattr(performance, "_time_phases", lambda *_: {})
     monkeypatch.setattr(bench, "time_stream", lambda *_: (1.0, False))
+
+
+@pytest.fixture
+def first_int8(monkeypatch):
+    """Take the first INT8 graph. On tiny images, the search for blocks to keep in FP32 is long."""
+    lenient = Gate(min_agreement=0, max_class_loss=1, max_logit_error=None, max_miou_drop=100)
+    monkeypatch.setattr("pidnet_deploy.export.int8._TARGET", lenient)
 
 
 _DATA = os.environ.get("PIDNET_TEST_DATA")

@@ -10,7 +10,7 @@ from tests.support import command, refused, save
 DEPLOY = ["--size", "64x96", "--seconds", 0]
 
 
-def test_a_deploy_of_other_weights_leaves_no_outdated_engine(untimed, capsys):
+def test_a_deploy_of_other_weights_leaves_no_outdated_engine(untimed, first_int8, capsys):
     for n in range(4):
         save(street_scene((64, 96), n), f"photos/{n}.png")
     assert command("deploy", *DEPLOY, "--calib", "photos") == 0

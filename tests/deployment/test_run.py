@@ -64,7 +64,7 @@ def test_with_no_arguments_and_then_again(capsys):
     }
 
 
-def test_the_budget_decides_among_sizes_and_precisions(shared, capsys):
+def test_the_budget_decides_among_sizes_and_precisions(shared, first_int8, capsys):
     for split, step in (("train", 46), ("val", 34)):
         for folder in (split, f"{split}annot"):
             Path("<b>d", folder).mkdir(parents=True)

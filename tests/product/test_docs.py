@@ -56,7 +56,7 @@ def commands_in(text, fence):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if any(commands_in(p.read_text(), "sh"))], ids=lambda page: page.name
 )
-def test_a_pages_commands_run_in_order(page):
+def test_a_pages_commands_run_in_order(page, first_int8, untimed):
     Path("classes.txt").write_text("\n".join(CAMVID))
     for n, split in enumerate(["train"] * 3 + ["val"]):
         image = street_scene((64, 64), n)

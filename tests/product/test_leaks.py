@@ -71,7 +71,7 @@ def client_files(name):
     return Path(shutil.copy(PACKAGED_FILE, root / "w.safetensors")), root / "photos"
 
 
-def test_shipped_files_hold_no_path(untimed):
+def test_shipped_files_hold_no_path(untimed, first_int8):
     for client in ("acme", "other/acme two"):
         weights, photos = client_files(client)
         out = Path("shipped", Path(client).name.replace("acme", "x")).resolve()
