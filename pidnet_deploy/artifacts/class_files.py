@@ -43,8 +43,9 @@ _LINE_PATTERNS = (  # every line of a file has the same one
     r"(?P<name>[^\t,;]+([,;][^\d\t,;]+)*)",  # "person, walking" is a name; "sky,1,2" is a mistake
 )
 _COMMENT = re.compile(r"#(?!\d|[0-9a-fA-F]{6}\b)")  # "#1 grade" and "#ff0000 road" are classes
-_YAML = r"(?m)^(names:\s*[\[{]|names:\s*\n\s|- )|\A\s*[\[{]\s*'"  # Python's own lists too
+_YAML = r"(?m)^(names:\s*[\[{]|names:\s*\n\s|- )|\A\s*[\[{]\s*('|\d+:)"  # Python's own lists too
 _TITLE = re.compile(r".*\b(classes|labels|names|categories)\W*", re.IGNORECASE)
+_NO_NAME = re.compile(r"[|{}=]|->|^\d+\s+\d+\s")  # the remains of some other form
 _LONGEST_LINE = 500
 _Record = dict[str, str]  # by the keys of _COLUMNS
 
@@ -149,6 +150,9 @@ def _without_title(lines: list[str], path: Path) -> list[str]:
     title, *rest = lines[first:] or [""]
     if all(map(_is_blank, rest)) or _COMMENT.match(title) or re.search(r"\w\s*[,;\t]\s*\w", title):
         return lines
+    names = [line for line in rest if not _is_blank(line)]
+    if title.strip() == str(len(names)) and not any(re.search(r"\d", name) for name in names):
+        return rest  # their count
     if _letters(title) in _HEADINGS or (_TITLE.fullmatch(title) and _is_blank(rest[0])):
         return rest
     if _TITLE.fullmatch(title):
@@ -248,11 +252,21 @@ def _parse_lines(lines: list[str], path: Path) -> list[_Record]:
     odd = [line for line in bare if line not in {match[0] for match in matches}]
     if matches is fitting[-1] and (detailed := {m[0] for m in fitting[3] + fitting[5]}):
         odd = [line for line in bare if line not in detailed] or bare  # no name ends in `: 3`
+    odd += _unread_ids(bare) if matches is fitting[-1] else []
+    odd += [match[0] for match in matches if _NO_NAME.search(match["name"])]
     if odd:
         raise PidnetError(
             f"{path} has the line {odd[0]!r}; write every line alike, as name or name,r,g,b"
         )
     return [match.groupdict() for match in matches]
+
+
+def _unread_ids(names: list[str]) -> list[str]:
+    """Return names that are numbered in some unknown way, unlike `zone 1` and `zone 2`."""
+    numbers = {int(found[0]) for name in names if (found := re.search(r"\d{1,5}", name))}
+    words = {re.sub(r"[\W\d_]", "", name) for name in names}
+    counted = numbers == {*range(len(names))} and len(words) == len(names) > 1
+    return names if counted else []
 
 
 def _table(records: list[_Record], path: Path) -> ClassTable:

@@ -193,6 +193,12 @@ def _by_id(table: ClassTable, dataset: Dataset, masks: _Masks) -> Encoding:
         and BACKGROUND not in map(canonical, table.names)
         and masks.hold(lambda n: n == 0)
     ):
+        ids = [n for row in table.rows for n in row.ids or ()]
+        if ids == [*range(1, len(ids) + 1)] and not masks.hold(lambda n: n == ids[-1]):
+            raise PidnetError(
+                f"{table.source} counts from 1, and the masks hold 0 but no {ids[-1]}. Count from 0"
+                f" if 0 is {table.names[0]!r}, and otherwise add the line 0,background"
+            )
         table, added = with_background(table), True
         values = _id_values(table, dataset)
     return Encoding(table, values, palette=_used_palette(masks), added_background=added)

@@ -51,12 +51,22 @@ class MaskFile:
         """Hash the file."""
         return sha256(read_bytes(self.path))
 
+    def _without_transparency(self, pixels: NDArray[np.uint8]) -> Image.Image:
+        """Make what is transparent black, whichever colour lies hidden there."""
+        colours, drawn = pixels[..., :3], pixels[..., 3] > 0
+        if not np.ptp(colours, (0, 1)).any():  # only its transparency was drawn
+            return Image.fromarray(drawn)
+        if not drawn.all() and not colours[drawn].any(1).all():
+            raise PidnetError(
+                f"the mask {self.path} has both black and transparent pixels, and either could be"
+                " the background; save it with no transparency"
+            )
+        return Image.fromarray(colours * drawn[..., None])
+
     def _raster(self, image: Image.Image) -> Raster:
         lossy, palette = image.format == "JPEG", None
-        if image.mode in ("RGBA", "LA"):
-            *colour, opacity = (np.ptp(band) for band in map(np.asarray, image.split()))
-            if opacity and not any(colour):  # only its transparency was drawn
-                return Raster(np.asarray(image.getchannel("A")))
+        if image.mode in ("RGBA", "LA") and np.ptp(image.getchannel("A")):
+            image = self._without_transparency(np.array(image.convert("RGBA")))
         if image.mode in ("RGB", "RGBA", "CMYK"):
             red, green, blue = (np.asarray(band) for band in image.convert("RGB").split())
             if np.array_equal(red, green) and np.array_equal(red, blue):

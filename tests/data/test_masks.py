@@ -197,3 +197,24 @@ def test_splits_by_list_and_under_other_names():
     for split in ("train", "eval"):
         photo(f"e/images/{split}/a.png", (32, 32)), save(IDS, f"e/masks/{split}/a.png")
     gives(IDS, root="e", split="eval")
+    for split in ("train", "night"):
+        photo(f"f/{split}/images/a.png", (32, 32)), save(IDS, f"f/{split}/masks/a.png")
+    gives(IDS, root="f", split="night")
+    for file in Path("d/splits").iterdir():
+        file.rename(f"d/{file.name}")
+    Path("d/splits").rmdir()
+    assert [sample.image.stem for sample in open_dataset("d").samples] == ["b"]
+
+
+def test_a_colour_under_transparency_is_no_class():
+    one(np.dstack([COLOURS[IDS.clip(1)], 255 * IDS.clip(0, 1)]), COLOUR_FILE)
+    gives(IDS)
+    one(np.dstack([COLOURS[IDS], 255 * (IDS != 2).astype(np.uint8)]))
+    with pytest.raises(PidnetError, match="both black and transparent"):
+        read()
+
+
+def test_a_list_that_counts_from_one_is_refused_where_the_masks_may_not():
+    one(IDS, "1. x\n2. y\n3. z")
+    with pytest.raises(PidnetError, match="counts from 1"):
+        read()

@@ -3,9 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from pidnet_deploy.data.dataset import Layout, Split, split_name
-from pidnet_deploy.data.folders import files_directly_in, subfolder
+from pidnet_deploy.core.files import read_text
+from pidnet_deploy.data.dataset import SPLIT_NAMES, Layout, Split, split_name
+from pidnet_deploy.data.folders import files_directly_in, files_in, files_named, subfolder
 from pidnet_deploy.data.formats import list_files, one_folder, pascal_voc, split_folders
+from pidnet_deploy.data.masks import relative_stem
 
 
 def detect(root: Path) -> list[Layout]:
@@ -16,9 +18,18 @@ def detect(root: Path) -> list[Layout]:
     for split in () if evidence else splits.values():
         if evidence := one_folder.first_mask(split):
             break
-    if evidence and None in splits and (listed := subfolder(root, "splits")):  # mmsegmentation's
-        read = partial(pascal_voc.read_list, folder=splits[None].source, masks=evidence)
-        files = files_directly_in(listed, ".txt") if evidence.is_dir() else []
+    if evidence and evidence.is_dir() and None in splits:  # mmsegmentation's may be listed
+        images, folder = splits[None].source, subfolder(root, "splits")
+        files = files_directly_in(folder, ".txt") if folder else _lists_of(images, root)
+        read = partial(pascal_voc.read_list, folder=images, masks=evidence)
         splits = {split_name(file.stem): Split(file, read) for file in files} or splits
     title = "lists of images and masks" if lists else "images and masks" if evidence else "images"
     return [Layout("masks", title, evidence or root, splits, labelled=bool(evidence))]
+
+
+def _lists_of(images: Path, root: Path) -> list[Path]:
+    """Find files such as train.txt, if their lines are these images' names without a suffix."""
+    files = files_named(root, [f"{name}.txt" for name in SPLIT_NAMES])
+    stems = {relative_stem(image, images) for image in files_in(images)} if files else set()
+    lines = (read_text(file).casefold().splitlines() for file in files if file.stat().st_size)
+    return files if any(stems.intersection(map(str.strip, each)) for each in lines) else []

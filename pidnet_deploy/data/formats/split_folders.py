@@ -35,4 +35,8 @@ def find_splits(root: Path) -> dict[str | None, Split]:
     for other in subfolders(images) if images else ():  # such as `eval`
         found = (mask_folder(root, f"{masks}/{other.name}") for masks in MASK_FOLDERS)
         splits.setdefault(other.name.lower(), folder_split(other, next(filter(None, found), None)))
+    for other in subfolders(root) if splits else ():
+        found = (mask_folder(other, masks) for masks in MASK_FOLDERS)
+        if (inside := subfolder(other, "images")) and (masks := next(filter(None, found), None)):
+            splits.setdefault(other.name.lower(), folder_split(inside, masks))
     return splits

@@ -208,11 +208,12 @@ def _read(
 
 
 def _check_orphans(files: dict[str, Path], images: list[Path], folder: Path) -> None:
-    """An image with no file is background, unless a file that starts with its name fits none."""
+    """An image with no file is background, unless a file with nearly its name fits no image."""
     stems = {relative_stem(image, folder): image for image in images}
     for stem in files.keys() - stems.keys():
-        for cut in re.finditer(r"[._ -]\D", stem):
-            if (image := stems.get(start := stem[: cut.start()])) and start not in files:
+        starts = (stem[: cut.start()] for cut in re.finditer(r"[._ -]\D", stem))
+        for name in (*starts, stem.rpartition("/")[2]):
+            if (image := stems.get(name)) and name not in files:
                 raise PidnetError(
                     f"{files[stem]} has no image, and {image} has no label file; give both one name"
                 )
