@@ -45,7 +45,7 @@ _LINE_PATTERNS = (  # every line of a file has the same one
 _COMMENT = re.compile(r"#(?!\d|[0-9a-fA-F]{6}\b)")  # "#1 grade" and "#ff0000 road" are classes
 _YAML = r"(?m)^(names:\s*[\[{]|names:\s*\n\s|- )|\A\s*[\[{]\s*('|\d+:)"  # Python's own lists too
 _TITLE = re.compile(r".*\b(classes|labels|names|categories)\W*", re.IGNORECASE)
-_NO_NAME = re.compile(r"[|{}=]|->|^\d+\s+\d+\s")  # the remains of some other form
+_NO_NAME = re.compile(r"\||->|^\d+\s+\d+\s")  # on every line, the remains of another form
 _LONGEST_LINE = 500
 _Record = dict[str, str]  # by the keys of _COLUMNS
 
@@ -253,7 +253,10 @@ def _parse_lines(lines: list[str], path: Path) -> list[_Record]:
     if matches is fitting[-1] and (detailed := {m[0] for m in fitting[3] + fitting[5]}):
         odd = [line for line in bare if line not in detailed] or bare  # no name ends in `: 3`
     odd += _unread_ids(bare) if matches is fitting[-1] else []
-    odd += [match[0] for match in matches if _NO_NAME.search(match["name"])]
+    if all(_NO_NAME.search(match["name"]) for match in matches) or re.match(
+        r"\w+ *= *[(\[{]", bare[0]
+    ):
+        odd += bare
     if odd:
         raise PidnetError(
             f"{path} has the line {odd[0]!r}; write every line alike, as name or name,r,g,b"

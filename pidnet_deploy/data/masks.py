@@ -65,7 +65,7 @@ class MaskFile:
 
     def _raster(self, image: Image.Image) -> Raster:
         lossy, palette = image.format == "JPEG", None
-        if image.mode in ("RGBA", "LA") and np.ptp(image.getchannel("A")):
+        if image.mode in ("RGBA", "LA") and np.ptp(np.asarray(image.getchannel("A"))):
             image = self._without_transparency(np.array(image.convert("RGBA")))
         if image.mode in ("RGB", "RGBA", "CMYK"):
             red, green, blue = (np.asarray(band) for band in image.convert("RGB").split())
