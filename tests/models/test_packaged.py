@@ -12,7 +12,6 @@ import torch
 
 from pidnet_deploy import Segmenter, export_onnx, load_model
 from pidnet_deploy.data.reader import open_dataset
-from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.comparison import compare
 from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.predictors import Runner
@@ -41,26 +40,16 @@ def test_they_are_fp16_and_name_their_recipe():
     assert load_model("camvid").card.recipe == json.loads(msgspec.json.encode(recipe))
 
 
-def test_they_score_what_their_model_card_says(packaged_onnx, shared):
-    report = bench(packaged_onnx, shared / "camvid", seconds=0)
-    rows = dict(
-        re.findall(
-            r"(?m)^\| \**(\w+)\** \| \**([\d.]+)", (ROOT / "models" / "camvid_s.md").read_text()
-        )
-    )
-    assert {**report.iou, "mIoU": report.miou} == pytest.approx(
-        {k: float(v) for k, v in rows.items()}, abs=0.06
-    )
-    reference = json.loads(Path(shared, "reference", "camvid_s.json").read_text())
-    assert report.miou >= reference["miou"] + 2
-
-
-def test_the_compressed_weights_score_what_their_card_says(shared):
-    file = export_onnx("camvid-fast")
+@pytest.mark.parametrize(("name", "page"), [("camvid", "camvid_s"), ("camvid-fast", "camvid_fast")])
+def test_they_score_what_their_model_card_says(name, page, shared):
+    file = export_onnx(name)
     engine, card = Runner(Segmenter(file), file), file.card
-    scores = compare(EvalSet(open_dataset(shared / "camvid"), card, card.size), engine, engine)
-    text = (ROOT / "models" / "camvid_fast.md").read_text().replace("*", "")
+    examples = EvalSet(open_dataset(shared / "camvid"), card, card.size)
+    scores = compare(examples, engine, engine).result()
+    text = (ROOT / "models" / f"{page}.md").read_text().replace("*", "")
     expected = {k: float(v) for k, v in re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \|", text)}
-    found = {name: each.iou for name, each in scores.result().classes.items()}
-    assert found | {"mIoU": scores.result().miou} == pytest.approx(expected, abs=0.06)
+    found = {name: each.iou for name, each in scores.classes.items()}
+    assert found | {"mIoU": scores.miou} == pytest.approx(expected, abs=0.06)
     assert "non-commercial" in card.notice()
+    reference = json.loads(Path(shared, "reference", "camvid_s.json").read_text())
+    assert scores.miou >= reference["miou"] + 2
