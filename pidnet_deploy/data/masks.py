@@ -55,7 +55,8 @@ class MaskFile:
         """Make what is transparent black, whichever colour lies hidden there."""
         colours, drawn = pixels[..., :3], pixels[..., 3] > 0
         if not np.ptp(colours, (0, 1)).any():  # only its transparency was drawn
-            return Image.fromarray(drawn)
+            alpha = pixels[..., 3]  # with more than two levels, they are ids or shades
+            return Image.fromarray(drawn if len(np.unique(alpha[drawn])) == 1 else alpha)
         if not drawn.all() and not colours[drawn].any(1).all():
             raise PidnetError(
                 f"the mask {self.path} has both black and transparent pixels, and either could be"

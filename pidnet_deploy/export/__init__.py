@@ -17,7 +17,6 @@ from pidnet_deploy.core.errors import PidnetError, check_choice, require
 from pidnet_deploy.core.files import PathLike, output_path, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.dataset import Dataset
-from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.models import check_model, load_model
 
 if TYPE_CHECKING:
@@ -77,6 +76,8 @@ def export_onnx(
     check_size(*fixed_size, "the size", 1 if batch_size == "dynamic" else batch_size)
     if tensorrt and precision != "int8":
         raise PidnetError("only INT8 has a form of its own for TensorRT")
+    from pidnet_deploy.data.reader import open_calibration
+
     dataset = open_calibration(calib, precision)
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)

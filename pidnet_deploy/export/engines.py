@@ -25,7 +25,6 @@ from pidnet_deploy.core.files import (
     write_bytes,
 )
 from pidnet_deploy.data.dataset import Dataset
-from pidnet_deploy.data.reader import open_calibration
 from pidnet_deploy.export.profile import ShapeOption, resolve_profile
 from pidnet_deploy.models.named import remember
 from pidnet_deploy.runtime.gpu import trt
@@ -105,6 +104,8 @@ def build_engine(
         )
     if card.precision == "int8" and calib:
         raise PidnetError(f"{source} is calibrated already; leave --calib out")
+    from pidnet_deploy.data.reader import open_calibration
+
     dataset = None if card.precision == "int8" else open_calibration(calib, precision)
     if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
         raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")

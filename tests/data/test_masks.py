@@ -181,6 +181,8 @@ def test_ids_in_a_dark_palette_or_in_the_transparency():
     gives(IDS)
     one(np.dstack([0 * IDS] * 3 + [255 * IDS.clip(0, 1)]))
     gives(IDS.clip(0, 1))
+    one(np.dstack([0 * IDS] * 3 + [IDS]))
+    gives(IDS)
 
 
 def test_an_id_of_zero_that_no_class_has_is_the_background():

@@ -17,12 +17,15 @@ _PATTERNS = (  # of the images and of the masks; * stands for the split's name
         for pair in (("images/*", f"{masks}/*"), ("*/images", f"*/{masks}"))
     ),
 )
+_IMAGES = {images for images, _ in _PATTERNS}
 
 
 def find_splits(root: Path) -> dict[str | None, Split]:
     """Find each split's folders. Prefer a pattern with masks, and then the deepest folder."""
     splits: dict[str | None, Split] = {}
-    for name in SPLIT_NAMES:
+    if not any(subfolder(root, x.replace("*", name)) for x in _IMAGES for name in SPLIT_NAMES):
+        return splits
+    for name in dict.fromkeys([*SPLIT_NAMES, *_other_names(root)]):
         matches = [
             (images, mask_folder(root, mask_pattern.replace("*", name)))
             for image_pattern, mask_pattern in _PATTERNS
@@ -31,12 +34,11 @@ def find_splits(root: Path) -> dict[str | None, Split]:
         if matches:
             best = max(matches, key=lambda pair: (pair[1] is not None, len(str(pair[0]))))
             splits[name] = folder_split(*best)
-    images = subfolder(root, "images") if splits else None
-    for other in subfolders(images) if images else ():  # such as `eval`
-        found = (mask_folder(root, f"{masks}/{other.name}") for masks in MASK_FOLDERS)
-        splits.setdefault(other.name.lower(), folder_split(other, next(filter(None, found), None)))
-    for other in subfolders(root) if splits else ():
-        found = (mask_folder(other, masks) for masks in MASK_FOLDERS)
-        if (inside := subfolder(other, "images")) and (masks := next(filter(None, found), None)):
-            splits.setdefault(other.name.lower(), folder_split(inside, masks))
     return splits
+
+
+def _other_names(root: Path) -> list[str]:
+    """Name the folders, such as `eval`, that stand where a split's images would."""
+    images = subfolder(root, "images")
+    beside = (each for each in subfolders(root) if subfolder(each, "images"))
+    return [each.name.lower() for each in (*(subfolders(images) if images else ()), *beside)]
