@@ -98,8 +98,7 @@ def ours(weights: str, size: Size, calib: Path, work: Path) -> list[Entry]:
         file = work / f"{weights} {precision}.onnx"
         export_onnx(weights, file, size=size, precision=precision, calib=images)
         segment = peers.Ours(model=file, device="cpu")
-        network = partial(segment.segmenter._pipeline.logits, bgr=False)
-        entries.append(Entry(weights, "ours", precision, segment, network))
+        entries.append(Entry(weights, "ours", precision, segment, segment.segmenter.logits))
     return entries
 
 

@@ -57,7 +57,7 @@ class Stage:
         self.weights = trained if variant == "s" else "random"
         if variant == PACKAGED_FAST:  # named weights, in place of a variant
             self.weights, self.variant = variant, CUSTOM
-        self.model = {"model": self.weights, "variant": self.variant}
+        self.model = {"model": self.weights, "variant": self.variant, "size": self.size}
         self.options = self.model | {"backend": "cuda", "device": "cuda"}
         self.figures: dict[str, Any] = {}
         self.record(weights=Path(self.weights).name, frame="photograph" if data else "drawn")

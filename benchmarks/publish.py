@@ -15,6 +15,7 @@ TRAINING = RESULTS.with_name("training.json")
 INTERFACES = RESULTS.with_name("interfaces.json")
 COMPRESSED = RESULTS.with_name("compressed.json")
 DATA = RESULTS.with_name("data.json")
+FRAMES = RESULTS.with_name("frames.json")
 GATE = RESULTS.with_name("gate.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
@@ -194,7 +195,7 @@ def sections(results: Row) -> dict[str, str]:
     machine, rows = Machine(**results["machine"]), results["rows"]
     tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
     tables = json.loads(INTERFACES.read_text()) | {"gate": json.loads(GATE.read_text())}
-    tables |= json.loads(DATA.read_text())
+    tables |= json.loads(DATA.read_text()) | json.loads(FRAMES.read_text())
     return {
         "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
         "compressed": compressed(json.loads(COMPRESSED.read_text())),

@@ -10,6 +10,13 @@ if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+set(static OFF)
+set(kind SHARED)
+if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS)
+  set(static ON)
+  set(kind STATIC)
+endif()
+
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/backends.cmake)
@@ -20,20 +27,21 @@ if(NOT nlohmann_json_FOUND)
   message(FATAL_ERROR "nlohmann_json was not found. On Debian and Ubuntu, install nlohmann-json3-dev.")
 endif()
 
-add_library(pidnet SHARED
-  src/card.cpp src/files.cpp src/kernels.cpp src/native.cpp src/segmenter.cpp src/workers.cpp)
+add_library(pidnet ${kind}
+  src/c_api.cpp src/card.cpp src/files.cpp src/frame.cpp src/mask.cpp src/native.cpp src/preprocess.cpp
+  src/segmenter.cpp src/tiles.cpp src/workers.cpp)
 add_library(pidnet::pidnet ALIAS pidnet)
 target_compile_features(pidnet PUBLIC cxx_std_17)
-target_compile_options(pidnet PRIVATE -Wall -Wextra)
+target_compile_options(pidnet PRIVATE -Wall -Wextra -fno-trapping-math)  # which lets comparisons vectorise
 target_include_directories(pidnet PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(pidnet PRIVATE
-  nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
+  $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 # An RPATH, unlike a RUNPATH, also finds what OpenVINO's and TensorRT's libraries need beside them.
 target_link_options(pidnet PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(pidnet PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+  CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 
 file(READ "${package}/imaging/pipeline.ptx" ptx)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${package}/imaging/pipeline.ptx")
@@ -45,6 +53,16 @@ if(with_openvino)
   target_sources(pidnet PRIVATE src/openvino.cpp)
   target_compile_definitions(pidnet PRIVATE PIDNET_OPENVINO)
   target_link_libraries(pidnet PRIVATE openvino::runtime)
+  if(NOT static AND wheel AND OpenVINO_DIR STREQUAL "${wheel}/cmake")
+    # What is installed must not need the Python environment, so it gets a copy of these.
+    set(names openvino openvino_*_cpu_plugin openvino_onnx_frontend tbb* hwloc*)
+    list(TRANSFORM names REPLACE ".+" "${wheel}/libs/lib\\0.so*")
+    file(GLOB runtime ${names})
+    install(FILES ${runtime} DESTINATION "${CMAKE_INSTALL_LIBDIR}/pidnet")
+    set_property(TARGET pidnet APPEND PROPERTY INSTALL_RPATH "$ORIGIN/pidnet")
+  else()
+    set_property(TARGET pidnet PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
 endif()
 if(with_tensorrt)
   string(APPEND backends ", tensorrt (plans)")
@@ -53,6 +71,8 @@ if(with_tensorrt)
   target_include_directories(pidnet PRIVATE "${PROJECT_BINARY_DIR}")
   target_include_directories(pidnet SYSTEM PRIVATE "${TensorRT_INCLUDE_DIR}" "${CUDA_INCLUDE_DIR}")
   target_link_libraries(pidnet PRIVATE "${TensorRT_LIBRARY}")
+  get_filename_component(folder "${TensorRT_LIBRARY}" DIRECTORY)
+  set_property(TARGET pidnet APPEND PROPERTY INSTALL_RPATH "$ORIGIN/pidnet" "${folder}")
 endif()
 message(STATUS "pidnet backends: ${backends}")
 
@@ -60,5 +80,7 @@ set(config "${CMAKE_INSTALL_LIBDIR}/cmake/pidnet")
 write_basic_package_version_file(pidnetConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(TARGETS pidnet EXPORT pidnet)
 install(DIRECTORY include/ TYPE INCLUDE)
-install(EXPORT pidnet NAMESPACE pidnet:: FILE pidnetConfig.cmake DESTINATION "${config}")
-install(FILES "${PROJECT_BINARY_DIR}/pidnetConfigVersion.cmake" DESTINATION "${config}")
+install(EXPORT pidnet NAMESPACE pidnet:: FILE pidnetTargets.cmake DESTINATION "${config}")
+configure_file(cmake/pidnetConfig.cmake.in pidnetConfig.cmake @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/pidnetConfig.cmake" "${PROJECT_BINARY_DIR}/pidnetConfigVersion.cmake"
+  DESTINATION "${config}")

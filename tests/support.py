@@ -16,7 +16,7 @@ from PIL import Image
 from torch.nn import functional
 
 from pidnet_deploy import Segmenter
-from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.codegen.target import Target, host
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import PACKAGED_FILES
 from pidnet_deploy.models.network import normalise

@@ -1,6 +1,7 @@
 # Finds the optional runtimes, and sets with_openvino and with_tensorrt.
 
-if(PIDNET_OPENVINO)
+# A static library would pass OpenVINO on to each program, so there it must be asked for.
+if(PIDNET_OPENVINO AND NOT (static AND PIDNET_OPENVINO STREQUAL AUTO))
   # The openvino wheel holds the headers and a CMake config.
   execute_process(
     COMMAND python3 -c "import importlib.util as u; print(u.find_spec('openvino').submodule_search_locations[0])"

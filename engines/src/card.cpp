@@ -28,11 +28,13 @@ Card read(const nlohmann::json& json) {
   json.at("output_stride").get_to(card.output_stride);
   json.at("align_corners").get_to(card.align_corners);
   if (const auto& size = json.at("size"); !size.is_null()) card.size = Size{size.at(0), size.at(1)};
+  if (const auto size = json.value("trained_size", nlohmann::json()); !size.is_null())
+    card.trained_size = Size{size.at(0), size.at(1)};
   if (const auto plan = json.value("plan", nlohmann::json()); !plan.is_null()) {
     const auto text = [&](const char* key) { return plan.at(key).get<std::string>(); };
     card.plan = Plan{text("sha256"),
                      text("module") + " " + text("version") + " for " + text("target"),
-                     plan.at("minimum"), plan.at("maximum")};
+                     plan.at("minimum"), plan.at("maximum"), plan.at("usual")};
   }
   return card;
 }
@@ -75,7 +77,8 @@ Card parse_card(std::string_view text, const std::string& source) {
     throw Error(subject + " must have 1 to 256 classes, each with a colour; export the model again");
   card.outputs = int(count);
   if (count == 1) add_background(card);
-  if (card.size) check_size(*card.size, "the size in " + subject);
+  for (const auto& size : {card.size, card.trained_size})
+    if (size) check_size(*size, "the size in " + subject);
   return card;
 }
 

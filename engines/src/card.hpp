@@ -22,12 +22,14 @@ struct Plan {
   std::string origin;          // the TensorRT release and the GPU that it was built for
   std::array<int, 3> minimum;  // batch, height, width
   std::array<int, 3> maximum;
+  std::array<int, 3> usual{};
 };
 
 struct Card {
   std::vector<std::string> classes;
   std::vector<std::array<std::uint8_t, 3>> palette;
   std::optional<Size> size;  // none where it is dynamic
+  std::optional<Size> trained_size;  // in a dynamic file: what it runs at unless a size is given
   std::string precision;
   std::string output;
   std::optional<Plan> plan;

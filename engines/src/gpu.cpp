@@ -27,8 +27,9 @@ void copy_rows(const std::uint8_t* from, std::size_t stride, std::uint8_t* to, s
 }  // namespace
 
 GpuPipeline::GpuPipeline(Card model, int device)
-    : gpu_(device), device_(device),
-      host_image_(gpu_, Buffer::pinned), host_mask_(gpu_, Buffer::pinned), flag_(gpu_, Buffer::pinned),
+    : Pipeline(0), gpu_(device), device_(device),
+      host_image_(gpu_, Buffer::pinned), host_mask_(gpu_, Buffer::pinned),
+      host_logits_(gpu_, Buffer::pinned), flag_(gpu_, Buffer::pinned),
       image_(gpu_, Buffer::device), winners_(gpu_, Buffer::device), mask_(gpu_, Buffer::device) {
   card = std::move(model);
   precision = card.precision;
@@ -45,52 +46,77 @@ GpuPipeline::GpuPipeline(Card model, int device)
   not_finite_ = reinterpret_cast<int*>(flag_.reserve(sizeof(int)));
 }
 
-void GpuPipeline::segment(const Image& image, std::uint8_t* mask) {
+void GpuPipeline::segment(const Frame& frame, const Placement& placement, Byte* mask, Location where) {
   const auto current = gpu_.current();
-  retry_with_more_memory([&] { segment_once(image, mask); });
+  retry_with_more_memory([&] {
+    if (where.on_device) segment_on_device(frame, placement, mask, where.stream);
+    else segment_from_host(frame, placement, mask);
+  });
 }
 
-void GpuPipeline::segment_once(const Image& image, std::uint8_t* mask) {
-  const Size size{image.height, image.width};
-  const std::size_t row = std::size_t(3) * size.width, bytes = 3 * size.pixels();
-  const Session& session = session_for(image);
-  const bool same = size == session.binding.size, direct = same && image.order == Order::rgb;
+void GpuPipeline::segment_from_host(Frame frame, const Placement& placement, Byte* mask) {
+  const Size size = frame.size;
+  std::size_t bytes = 0;
+  for (const Plane& plane : frame.planes) bytes += plane.rows * plane.length;
+  const Session& session = session_for(placement.input);
+  const bool same = size == placement.input, direct = same && frame.order == Order::rgb;
   const bool plan_masks = same && card.output == "mask";
   auto* staged = host_image_.reserve(bytes);
   auto* result = host_mask_.reserve(size.pixels());
-  auto* upload = direct ? static_cast<std::uint8_t*>(session.binding.image) : image_.reserve(bytes);
+  auto* upload = direct ? static_cast<Byte*>(session.binding.image) : image_.reserve(bytes);
   auto* download = plan_masks ? session.binding.other : mask_.reserve(size.pixels());
 
-  copy_rows(image.data, image.stride, staged, row, size.height, copy_threads_);
+  std::size_t offset = 0;
+  for (Plane& plane : frame.planes) {
+    copy_rows(plane.data, plane.stride, staged + offset, plane.length, plane.rows, workers);
+    plane.data = upload + offset, plane.stride = plane.length, offset += plane.rows * plane.length;
+  }
   run_and_wait([&] {
     CU(cuMemcpyHtoDAsync, address(upload), staged, bytes, stream_.get());
-    if (!direct) enqueue_resize({upload, size.height, size.width, row, image.order}, session);
+    if (!direct) enqueue_preprocess(frame, placement, session);
     enqueue_network(session);
-    if (!plan_masks) enqueue_mask(session, static_cast<std::uint8_t*>(download), size);
+    if (!mask) return;
+    if (!plan_masks) enqueue_mask(session, placement, static_cast<Byte*>(download));
     CU(cuMemcpyDtoHAsync, result, address(download), size.pixels(), stream_.get());
   });
-  copy_rows(result, size.width, mask, size.width, size.height, copy_threads_);
+  if (mask) copy_rows(result, size.width, mask, size.width, size.height, workers);
 }
 
-void GpuPipeline::segment_on_device(const Image& image, std::uint8_t* mask, void* stream) {
-  const auto current = gpu_.current();
-  for (const void* pointer : {static_cast<const void*>(image.data), static_cast<const void*>(mask)}) {
-    int owner = -1;  // stays so for ordinary host memory
-    CU_QUIETLY(cuPointerGetAttribute, &owner, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address(pointer));
-    if (owner != device_)
-      throw Error("predict_on_device takes GPU memory on device " + std::to_string(device_) +
-                  " for the image and the mask; set Options::device, or use predict()");
-  }
-  retry_with_more_memory([&] {
-    const Session& session = session_for(image);
-    run_and_wait([&] {
-      CU(cuEventRecord, event_.get(), static_cast<CUstream>(stream));
-      CU(cuStreamWaitEvent, stream_.get(), event_.get(), 0);
-      enqueue_resize(image, session);
-      enqueue_network(session);
-      enqueue_mask(session, mask, {image.height, image.width});
-    });
+void GpuPipeline::segment_on_device(const Frame& frame, const Placement& placement, Byte* mask, void* stream) {
+  for (const Plane& plane : frame.planes) check_on_device(plane.data);
+  if (mask) check_on_device(mask);
+  const Session& session = session_for(placement.input);
+  run_and_wait([&] {
+    CU(cuEventRecord, event_.get(), static_cast<CUstream>(stream));
+    CU(cuStreamWaitEvent, stream_.get(), event_.get(), 0);
+    enqueue_preprocess(frame, placement, session);
+    enqueue_network(session);
+    if (mask) enqueue_mask(session, placement, mask);
   });
+}
+
+void GpuPipeline::check_on_device(const void* pointer) const {
+  int owner = -1;  // stays so for ordinary host memory
+  CU_QUIETLY(cuPointerGetAttribute, &owner, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address(pointer));
+  if (owner != device_)
+    throw Error("predict_on_device takes GPU memory on device " + std::to_string(device_) +
+                " for the image and the mask; set Options::device, or use predict()");
+}
+
+Logits GpuPipeline::logits() {
+  const auto current = gpu_.current();
+  const Binding& latest = sessions_.front().binding;
+  const Size small = card.logits_size(latest.size);
+  const std::size_t bytes = sizeof(float) * card.classes.size() * small.pixels();
+  auto* scores = reinterpret_cast<float*>(host_logits_.reserve(bytes));
+  run_and_wait([&] { CU(cuMemcpyDtoHAsync, scores, address(latest.logits), bytes, stream_.get()); });
+  return Logits::planar(scores, int(card.classes.size()), small);
+}
+
+void GpuPipeline::upload(const std::vector<Byte>& mask, Byte* target) {
+  const auto current = gpu_.current();
+  check_on_device(target);
+  run_and_wait([&] { CU(cuMemcpyHtoDAsync, address(target), mask.data(), mask.size(), stream_.get()); });
 }
 
 // No call is in flight, so every session and every scratch buffer on the device can go.
@@ -102,8 +128,7 @@ void GpuPipeline::retry_with_more_memory(const std::function<void()>& attempt) t
   attempt();
 }
 
-GpuPipeline::Session& GpuPipeline::session_for(const Image& image) {
-  const Size size = input_size(image);
+GpuPipeline::Session& GpuPipeline::session_for(Size size) {
   const auto found = std::find_if(sessions_.begin(), sessions_.end(),
                                   [&](const Session& session) { return session.binding.size == size; });
   if (found != sessions_.end()) {
@@ -172,12 +197,15 @@ void GpuPipeline::launch(const char* kernel, Size size, Arguments... arguments) 
      stream_.get(), pointers, nullptr);
 }
 
-void GpuPipeline::enqueue_resize(const Image& image, const Session& session) {
-  const bool bgr = image.order == Order::bgr;
-  const Size size = session.binding.size;
-  launch("resize", size, image.data + (bgr ? 2 : 0), image.height, image.width,
-         static_cast<long long>(image.stride), 3LL, bgr ? -1LL : 1LL, session.binding.image, size.height,
-         size.width);
+void GpuPipeline::enqueue_preprocess(const Frame& frame, const Placement& placement, const Session& session) {
+  const auto& [a, b, c] = frame.channels;
+  const auto first = [&](Channel channel) { return frame.planes[channel.plane].data + channel.offset; };
+  const auto row = [&](Channel channel) { return static_cast<long long>(frame.planes[channel.plane].stride); };
+  const auto& k = frame.to_rgb;
+  const auto [image, content, input] = placement;
+  launch("preprocess", input, first(a), first(b), first(c), row(a), 1LL * a.step, row(b), 1LL * b.step,
+         frame.planes.back().down, b.across, frame.top, frame.left, image.height, image.width, content.height,
+         content.width, session.binding.image, input.height, input.width, k[0], k[1], k[2], k[3], k[4], k[5]);
 }
 
 void GpuPipeline::enqueue_network(const Session& session) {
@@ -188,10 +216,13 @@ void GpuPipeline::enqueue_network(const Session& session) {
          winners_.reserve(0), not_finite_);
 }
 
-void GpuPipeline::enqueue_mask(const Session& session, std::uint8_t* mask, Size size) {
-  const Size small = card.logits_size(session.binding.size);
+void GpuPipeline::enqueue_mask(const Session& session, const Placement& placement, Byte* mask) {
+  const Size small = card.logits_size(session.binding.size), size = placement.image;
+  const auto rows = placement.logit_line(&Size::height, small, card.align_corners);
+  const auto columns = placement.logit_line(&Size::width, small, card.align_corners);
   launch("mask", size, session.binding.logits, winners_.reserve(0), int(card.classes.size()),
-         small.height, small.width, mask, size.height, size.width, int(card.align_corners));
+         small.height, small.width, mask, size.height, size.width, float(rows.scale), float(rows.offset),
+         float(columns.scale), float(columns.offset));
 }
 
 // The stream is idle between calls, even after a failure, so any buffer may then be freed.

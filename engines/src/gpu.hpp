@@ -6,15 +6,15 @@
 
 #include "driver.hpp"
 #include "pipeline.hpp"
-#include "workers.hpp"
 
 namespace pidnet {
 
 class GpuPipeline : public Pipeline {
  public:
   GpuPipeline(Card model, int device);
-  void segment(const Image& image, std::uint8_t* mask) final;
-  void segment_on_device(const Image& image, std::uint8_t* mask, void* stream) final;
+  void segment(const Frame& frame, const Placement& placement, Byte* mask, Location where) final;
+  Logits logits() final;
+  void upload(const std::vector<Byte>& mask, Byte* target) final;
 
  protected:
   // One batch's memory on the device: contiguous uint8 NHWC RGB in, FP32 NCHW logits out.
@@ -44,14 +44,16 @@ class GpuPipeline : public Pipeline {
     cuda::Owned<CUgraphExec> graph;  // where there is none, `network` is called
   };
 
-  void segment_once(const Image& image, std::uint8_t* mask);
+  void segment_from_host(Frame frame, const Placement& placement, Byte* mask);
+  void segment_on_device(const Frame& frame, const Placement& placement, Byte* mask, void* stream);
+  void check_on_device(const void* pointer) const;
   void retry_with_more_memory(const std::function<void()>& attempt);
-  Session& session_for(const Image& image);
+  Session& session_for(Size size);
   Session new_session(Size size);
   cuda::Owned<CUgraphExec> capture(const std::function<void()>& enqueue);
-  void enqueue_resize(const Image& image, const Session& session);
+  void enqueue_preprocess(const Frame& frame, const Placement& placement, const Session& session);
   void enqueue_network(const Session& session);
-  void enqueue_mask(const Session& session, std::uint8_t* mask, Size size);
+  void enqueue_mask(const Session& session, const Placement& placement, Byte* mask);
   void run_and_wait(const std::function<void()>& enqueue);
   template <typename... Arguments>
   void launch(const char* kernel, Size size, Arguments... arguments);
@@ -60,9 +62,8 @@ class GpuPipeline : public Pipeline {
   cuda::Owned<CUmodule> module_;
   cuda::Owned<CUstream> stream_;
   cuda::Owned<CUevent> event_;
-  cuda::Buffer host_image_, host_mask_, flag_, image_, winners_, mask_;
+  cuda::Buffer host_image_, host_mask_, host_logits_, flag_, image_, winners_, mask_;
   int* not_finite_;
-  Workers copy_threads_{0};
   std::list<Session> sessions_;  // the most recently used comes first
 };
 

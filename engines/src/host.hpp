@@ -2,32 +2,33 @@
 #pragma once
 
 #include "pipeline.hpp"
-#include "kernels.hpp"
 
 namespace pidnet {
 
 class HostPipeline : public Pipeline {
  public:
-  explicit HostPipeline(int threads) : workers_(threads) {}
+  using Pipeline::Pipeline;
 
-  void segment(const Image& image, std::uint8_t* mask) final {
-    const Size own{image.height, image.width}, size = input_size(image);
-    const std::uint8_t* input = image.data;
-    if (!(size == own && image.order == Order::rgb && image.stride == std::size_t(3) * own.width)) {
-      input_.resize(3 * size.pixels());
-      resize(image, input_.data(), size, workers_);
+  void segment(const Frame& frame, const Placement& placement, Byte* mask, Location where) final {
+    if (where.on_device)
+      throw Error("the " + backend + " backend reads host memory; use predict(), or open a plan");
+    const Plane& plane = frame.planes[0];
+    const Byte* input = plane.data;
+    if (!(frame.size == placement.input && frame.order == Order::rgb && plane.stride == plane.length)) {
+      input_.resize(3 * placement.input.pixels());
+      preprocess(frame, placement, input_.data(), workers);
       input = input_.data();
     }
-    const Logits logits = run(input, size);
-    decode_mask(logits.classes == 1 ? with_background(logits) : logits, mask, own, card.align_corners,
-                workers_);
+    logits_ = run(input, placement.input);
+    if (logits_.classes == 1) logits_ = with_background(logits_);
+    if (mask) decode_mask(logits_, placement, card.align_corners, mask, workers);
   }
+
+  Logits logits() final { return logits_; }
 
  protected:
   // Runs the network on contiguous RGB. The result is valid until the next call.
-  virtual Logits run(const std::uint8_t* image, Size size) = 0;
-
-  Workers workers_;
+  virtual Logits run(const Byte* image, Size size) = 0;
 
  private:
   // Puts a logit of 0 before a head's only one, so that their argmax is its threshold at 0.
@@ -41,6 +42,7 @@ class HostPipeline : public Pipeline {
 
   std::vector<std::uint8_t> input_;
   std::vector<float> pairs_;
+  Logits logits_{};
 };
 
 }  // namespace pidnet

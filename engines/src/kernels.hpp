@@ -1,8 +1,8 @@
-// The CPU's resize and mask kernels. pidnet_deploy/imaging/reference.py defines their results.
+// The CPU's kernels around the network. pidnet_deploy/imaging/reference.py defines their results.
 // They stay outside the graph, whose own Resize and ArgMax take several times as long.
 #pragma once
 
-#include "card.hpp"
+#include "frame.hpp"
 #include "workers.hpp"
 
 namespace pidnet {
@@ -13,13 +13,21 @@ struct Logits {
   int classes;
   Size size;
   std::size_t row, pixel, plane;
+
+  static Logits planar(const float* data, int classes, Size size) {
+    return {data, classes, size, std::size_t(size.width), 1, size.pixels()};
+  }
 };
 
-// Writes `image` to `out` as contiguous RGB of the given size.
-void resize(const Image& image, std::uint8_t* out, Size size, Workers& workers);
+// Writes the network's input to `out`, as contiguous RGB.
+void preprocess(const Frame& frame, const Placement& placement, Byte* out, Workers& workers);
 
 // Upsamples and takes the argmax in one pass. Throws if a score is not finite.
-void decode_mask(const Logits& logits, std::uint8_t* mask, Size size, bool align_corners,
+void decode_mask(const Logits& logits, const Placement& placement, bool align_corners, Byte* mask,
                  Workers& workers);
+
+// Writes the winning class's probability at each of the image's pixels.
+void decode_confidence(const Logits& logits, const Placement& placement, bool align_corners, float* out,
+                       Workers& workers);
 
 }  // namespace pidnet

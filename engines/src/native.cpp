@@ -1,16 +1,19 @@
 // The `native` backend: runs the machine code and the tables of a CPU engine.
-// pidnet_deploy/compiler/cpu/aot.py writes that file, and describes its format.
+// pidnet_deploy/compiler/cpu/engine_file.py describes its format.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <fstream>
-#include <iterator>
+#include <cstdlib>
+#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "files.hpp"
 #include "host.hpp"
@@ -23,7 +26,7 @@ using Json = nlohmann::json;
 
 constexpr int format_version = 1;
 constexpr std::size_t magic_bytes = 8, hash_bytes = 64;
-const std::string rebuild = "; build it here with pidnet-build-engine --cpu";
+const std::string rebuild = "; build it here with pidnet-build-engine --cpu, or elsewhere with --cpu-target";
 
 template <typename T>
 Word word(T* address) { return reinterpret_cast<Word>(address); }
@@ -45,17 +48,24 @@ class MappedMemory {
   void* data_;
 };
 
-// A shared object that is loaded from memory.
+// A shared object that is loaded from memory, or from a temporary file where there is no /proc.
 class SharedObject {
  public:
-  explicit SharedObject(std::string_view bytes) : file_(memfd_create("pidnet", MFD_CLOEXEC)) {
+  explicit SharedObject(std::string_view bytes) {
+    const bool in_memory = access("/proc/self/fd", X_OK) == 0;
+    const char* folder = std::getenv("TMPDIR");
+    std::string name = std::string(folder ? folder : "/tmp") + "/pidnet-XXXXXX";
+    file_ = in_memory ? memfd_create("pidnet", MFD_CLOEXEC) : mkostemp(name.data(), O_CLOEXEC);
     // The file stays open, because the loader knows a library by this name.
-    const std::string name = "/proc/self/fd/" + std::to_string(file_);
-    const bool written = write(file_, bytes.data(), bytes.size()) == ssize_t(bytes.size());
-    if (written && (handle_ = dlopen(name.c_str(), RTLD_NOW))) return;
-    const std::string reason = written ? dlerror() : std::strerror(errno);
+    if (in_memory) name = "/proc/self/fd/" + std::to_string(file_);
+    const bool written = file_ >= 0 && write(file_, bytes.data(), bytes.size()) == ssize_t(bytes.size());
+    if (written) handle_ = dlopen(name.c_str(), RTLD_NOW);
+    const std::string reason = handle_ ? "" : written ? dlerror() : name + ": " + std::strerror(errno);
+    if (!in_memory && file_ >= 0) unlink(name.c_str());
+    if (handle_) return;
     close(file_);
-    throw Error("cannot load the engine's code (" + reason + "); open the ONNX file instead");
+    throw Error("cannot load the engine's code (" + reason + "); " +
+                (in_memory ? "open the ONNX file instead" : "mount /proc, or set TMPDIR to a writable folder"));
   }
   SharedObject(const SharedObject&) = delete;
   ~SharedObject() { dlclose(handle_), close(file_); }
@@ -66,12 +76,28 @@ class SharedObject {
   void* handle_ = nullptr;
 };
 
+// Says whether the processor has an instruction set, by its name in /proc/cpuinfo.
+bool processor_has([[maybe_unused]] const std::string& flag) {
+#ifdef __x86_64__
+  // Older compilers have no name for F16C or AVX-VNNI, so those are read from CPUID.
+  unsigned basic[4] = {}, extended[4] = {};
+  __get_cpuid(1, basic, basic + 1, basic + 2, basic + 3);
+  __get_cpuid_count(7, 1, extended, extended + 1, extended + 2, extended + 3);
+  __builtin_cpu_init();
+#define SUPPORTED(name) {name, __builtin_cpu_supports(name)}
+  std::map<std::string, bool> flags{
+      SUPPORTED("avx2"), SUPPORTED("fma"), SUPPORTED("bmi2"), SUPPORTED("avx512f"), SUPPORTED("avx512bw"),
+      SUPPORTED("avx512dq"), SUPPORTED("avx512vl"), {"avx512_vnni", __builtin_cpu_supports("avx512vnni")},
+      {"f16c", basic[2] >> 29 & 1}, {"avx_vnni", extended[0] >> 4 & 1}};
+  return flags[flag];
+#else
+  return false;
+#endif
+}
+
 void check_processor(const Json& needs, const std::string& path) {
-  std::ifstream info("/proc/cpuinfo");
-  std::string line;
-  while (std::getline(info, line) && line.rfind("flags", 0) != 0) {}
   for (const std::string flag : needs)
-    if ((line + " ").find(" " + flag + " ") == std::string::npos)
+    if (!processor_has(flag))
       throw Error(path + " was built for a processor with " + flag + ", which this one lacks" + rebuild);
 }
 
@@ -87,13 +113,13 @@ class NativePipeline : public HostPipeline {
     for (const auto& [offset, size, value] : header.at("fills").get<std::vector<std::array<Word, 3>>>())
       std::memset(memory_.at(offset), int(value), size);
     const auto [offset, row, pixel] = header.at("logits").get<std::array<std::size_t, 3>>();
-    logits_ = {reinterpret_cast<float*>(memory_.at(offset)), card.outputs,
+    output_ = {reinterpret_cast<float*>(memory_.at(offset)), card.outputs,
                card.logits_size(card.size.value()), row / sizeof(float), pixel / sizeof(float), 1};
     scheduler_ = reinterpret_cast<Scheduler>(code_.function(header.at("scheduler")));
     for (const Json& step : header.at("steps")) add(step);
-    counter_bytes_ = tables_.size() * (workers_.count() + 1) * header.at("counter").get<std::size_t>();
+    counter_bytes_ = tables_.size() * (workers.count() + 1) * header.at("counter").get<std::size_t>();
     counters_.emplace(counter_bytes_);
-    scratch_.emplace(scratch_bytes_ * workers_.count());
+    scratch_.emplace(scratch_bytes_ * workers.count());
   }
 
  private:
@@ -103,7 +129,7 @@ class NativePipeline : public HostPipeline {
   void add(const Json& step) {
     const Json& divisions = step.at("tasks");  // for one thread, for two, and so on
     auto& table = tables_.emplace_back(
-        divisions.at(std::min<std::size_t>(workers_.count(), divisions.size()) - 1).get<std::vector<Word>>());
+        divisions.at(std::min<std::size_t>(workers.count(), divisions.size()) - 1).get<std::vector<Word>>());
     const Word spans = table[0], groups = table[2], scratch = table[3];
     table.reserve(table.size() + 4 * step.at("operands").size());
     for (const Json& operand : step.at("operands")) {
@@ -118,11 +144,11 @@ class NativePipeline : public HostPipeline {
   Logits run(const std::uint8_t* image, Size) override {
     for (Word* address : image_words_) *address = word(image);
     std::memset(counters_->at(0), 0, counter_bytes_);
-    workers_.run(workers_.count(), [this](int thread, int threads) {
+    workers.run(workers.count(), [this](int thread, int threads) {
       scheduler_(steps_.data(), Word(tables_.size()), counters_->at(0), thread, threads,
                  scratch_->at(thread * scratch_bytes_));
     });
-    return logits_;
+    return output_;
   }
 
   SharedObject code_;
@@ -133,7 +159,7 @@ class NativePipeline : public HostPipeline {
   std::vector<Word> steps_;
   std::vector<Word*> image_words_;
   Scheduler scheduler_;
-  Logits logits_;
+  Logits output_;
 };
 
 }  // namespace

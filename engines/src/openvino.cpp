@@ -1,6 +1,7 @@
 // The `openvino` backend: an ONNX file, cut at its logits, on the CPU.
 #include <algorithm>
 #include <cctype>
+#include <openvino/frontend/manager.hpp>
 #include <openvino/runtime/core.hpp>
 
 #include "host.hpp"
@@ -35,7 +36,7 @@ class OpenVinoPipeline : public HostPipeline {
     request_ = core_
                    .compile_model(model, "CPU", ov::hint::inference_precision(hint),
                                   ov::hint::performance_mode(ov::hint::PerformanceMode::LATENCY),
-                                  ov::inference_num_threads(workers_.count()),
+                                  ov::inference_num_threads(workers.count()),
                                   ov::hint::enable_cpu_pinning(false))
                    .create_infer_request();
   }
@@ -62,22 +63,32 @@ class OpenVinoPipeline : public HostPipeline {
       const ov::Shape shape{batch_, std::size_t(size.height), std::size_t(size.width), 3};
       request_.set_input_tensor(ov::Tensor(ov::element::u8, shape, const_cast<std::uint8_t*>(image)));
       request_.infer();
-      logits_ = request_.get_output_tensor();
+      output_ = request_.get_output_tensor();
     } catch (const ov::Exception& error) {
       throw Error(std::string("OpenVINO failed: ") + error.what());
     }
-    if (logits_.get_size() != batch_ * card.outputs * small.pixels())
+    if (output_.get_size() != batch_ * card.outputs * small.pixels())
       throw Error("the model's card does not describe its graph; export it again");
-    return {logits_.data<float>(), card.outputs, small, std::size_t(small.width), 1,
-            small.pixels()};
+    return Logits::planar(output_.data<float>(), card.outputs, small);
   }
 
   ov::Core core_;
   ov::InferRequest request_;
-  ov::Tensor logits_;
+  ov::Tensor output_;
   std::size_t batch_ = 1;
   std::vector<std::uint8_t> padded_;
 };
+
+// OpenVINO looks for these beside its own library, and says nothing clear of a missing one.
+void check_plugins() {
+  const auto require = [](const std::vector<std::string>& found, const char* name, const char* file) {
+    if (!std::count(found.begin(), found.end(), name))
+      throw Error(std::string("OpenVINO's plugin ") + file + " is missing or cannot be loaded; copy it "
+                  "beside libopenvino.so, or use a CPU engine");
+  };
+  require(ov::frontend::FrontEndManager().get_available_front_ends(), "onnx", "libopenvino_onnx_frontend.so");
+  require(ov::Core().get_available_devices(), "CPU", "libopenvino_*_cpu_plugin.so");
+}
 
 }  // namespace
 
@@ -86,6 +97,7 @@ std::unique_ptr<Pipeline> open_openvino(std::string data, const std::string& pat
   try {
     return std::make_unique<OpenVinoPipeline>(data, path, options);
   } catch (const ov::Exception& error) {
+    check_plugins();
     throw Error(path + " is cut off, damaged or not from pidnet-export; export it again. OpenVINO "
                        "says: " + error.what());
   }

@@ -1,27 +1,34 @@
-// The interface from an image to its mask. Images are valid, have a stride, and come one at a time.
+// The interface from a frame to its mask and its logits. Frames come one at a time.
 #pragma once
 
-#include "card.hpp"
+#include "kernels.hpp"
 
 namespace pidnet {
 
+// Where a call's frame and mask are: on the host, or on a GPU and in the order of a stream.
+struct Location {
+  bool on_device = false;
+  void* stream = nullptr;
+};
+
 class Pipeline {
  public:
+  explicit Pipeline(int threads) : workers(threads) {}
   virtual ~Pipeline() = default;
-  virtual void segment(const Image& image, std::uint8_t* mask) = 0;
-  virtual void segment_on_device(const Image&, std::uint8_t*, void* /*stream*/) {
-    throw Error("the " + backend + " backend reads host memory; use predict(), or open a plan");
-  }
+
+  // Runs the network, and writes the mask unless that is null.
+  virtual void segment(const Frame& frame, const Placement& placement, Byte* mask, Location where) = 0;
+
+  // Returns the last call's logits, in host memory. They are valid until the next call.
+  virtual Logits logits() = 0;
+
+  // Copies a mask that was made on the host to the device.
+  virtual void upload(const std::vector<Byte>&, Byte*) {}
 
   Card card;
   std::string backend;
   std::string precision;
-
- protected:
-  // The size at which the network runs on an image.
-  Size input_size(const Image& image) const {
-    return card.size.value_or(Size{image.height, image.width});
-  }
+  Workers workers;
 };
 
 inline constexpr char not_finite[] =

@@ -1,7 +1,7 @@
 #include <mutex>
 
-#include "pipeline.hpp"
 #include "files.hpp"
+#include "tiles.hpp"
 
 namespace pidnet {
 namespace {
@@ -55,26 +55,48 @@ void translate_errors(Action action) try {
   throw Error(std::string(error.what()) + "; try fewer threads");
 }
 
-Image checked(Image image) {
-  check_size({image.height, image.width}, "the image");
-  if (!image.data) throw Error("the image's data is a null pointer");
-  const std::size_t row = std::size_t(3) * image.width;
-  if (image.stride == 0) image.stride = row;
-  if (image.stride < row)
-    throw Error("the image's stride is " + std::to_string(image.stride) + " bytes, and a row needs " +
-                std::to_string(row) + "; pass three bytes a pixel, and the stride in bytes");
-  return image;
-}
-
-std::uint8_t* checked(std::uint8_t* mask) {
-  if (!mask) throw Error("the mask is a null pointer; pass height * width bytes");
-  return mask;
+// The size at which the network runs, or none for each image's own.
+std::optional<Size> network_size(const Card& card, const Options& options, const std::string& path) {
+  const Size given{options.height, options.width};
+  const bool sized = !(given == Size{});
+  if (sized) check_size(given, "the size");
+  if (options.original_size && (sized || options.tile))
+    throw Error("original_size takes the place of a size and of tiles");
+  if (card.size && (options.original_size || (sized && !(given == *card.size))))
+    throw Error(path + " is fixed at " + card.size->text() + "; export it at that size, or with --size dynamic");
+  if (sized) return given;
+  if (options.tile) return tile_size(card);
+  return card.size || options.original_size ? card.size : card.trained_size;
 }
 
 }  // namespace
 
 struct Segmenter::State {
+  void segment(const Image& image, Byte* mask, float* confidence, Location where) {
+    if (!mask) throw Error("the mask is a null pointer; pass height * width bytes");
+    if (image.bits && where.on_device) throw Error("a frame on the GPU must have 8-bit samples");
+    const std::lock_guard lock(mutex);
+    const Frame frame = make_frame(image, narrowed);
+    const bool aligned = pipeline->card.align_corners;
+    const Placement placement = Placement::fit(frame.size, tile ? frame.size : size.value_or(frame.size));
+    Logits logits{};
+    if (tile) {
+      logits = tiled_logits(*pipeline, frame, *size, where, blended);
+      std::vector<Byte> on_host(where.on_device ? frame.size.pixels() : 0);
+      decode_mask(logits, placement, aligned, where.on_device ? on_host.data() : mask, pipeline->workers);
+      if (where.on_device) pipeline->upload(on_host, mask);
+    } else {
+      pipeline->segment(frame, placement, mask, where);
+      if (confidence) logits = pipeline->logits();
+    }
+    if (confidence) decode_confidence(logits, placement, aligned, confidence, pipeline->workers);
+  }
+
   std::unique_ptr<Pipeline> pipeline;
+  std::optional<Size> size;
+  bool tile = false;
+  std::vector<Byte> narrowed;
+  std::vector<float> blended;
   std::mutex mutex;
 };
 
@@ -83,6 +105,8 @@ Segmenter::Segmenter(const std::filesystem::path& model, const Options& options)
   if (options.threads < 0 || options.threads > max_threads)
     throw Error("threads must be from 0 to 1024, not " + std::to_string(options.threads));
   translate_errors([&] { state_->pipeline = open(model.string(), options); });
+  state_->size = network_size(state_->pipeline->card, options, model.string());
+  state_->tile = options.tile;
   if (!options.precision.empty() && options.precision != precision())
     throw Error(backend() + " would run " + model.string() + " as " + precision() + ", not " +
                 options.precision + "; leave the precision empty, or open another file");
@@ -98,21 +122,19 @@ Segmenter::State& Segmenter::state() const {
 }
 
 Mask Segmenter::predict(const Image& image) {
-  checked(image);  // before its size is allocated
-  Mask mask{image.height, image.width, {}};
-  translate_errors([&] { mask.ids.resize(Size{image.height, image.width}.pixels()); });
+  const Size size = mask_size(image);
+  Mask mask{size.height, size.width, {}};
+  translate_errors([&] { mask.ids.resize(size.pixels()); });
   predict(image, mask.ids.data());
   return mask;
 }
 
-void Segmenter::predict(const Image& image, std::uint8_t* mask) {
-  const std::lock_guard lock(state().mutex);
-  translate_errors([&] { state().pipeline->segment(checked(image), checked(mask)); });
+void Segmenter::predict(const Image& image, std::uint8_t* mask, float* confidence) {
+  translate_errors([&] { state().segment(image, mask, confidence, {}); });
 }
 
 void Segmenter::predict_on_device(const Image& image, std::uint8_t* mask, void* stream) {
-  const std::lock_guard lock(state().mutex);
-  translate_errors([&] { state().pipeline->segment_on_device(checked(image), checked(mask), stream); });
+  translate_errors([&] { state().segment(image, mask, nullptr, {true, stream}); });
 }
 
 const std::vector<std::string>& Segmenter::classes() const { return state().pipeline->card.classes; }

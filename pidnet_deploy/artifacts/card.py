@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,12 +18,14 @@ RANDOM, PACKAGED, PACKAGED_FAST = "random", "camvid", "camvid-fast"
 PACKAGED_NAMES = PACKAGED, PACKAGED_FAST
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
+ORIGINAL: Final = "original"  # in place of a size: each image's own
 
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Positive = Annotated[float, Meta(gt=0)]
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][\w.-]{0,63}\Z")]  # safe in a file's name
 Colour = tuple[Byte, Byte, Byte]
 Size = tuple[int, int]  # height, width
+SizeOption = Size | Literal["original"] | None
 Shape = tuple[int, int, int]  # batch, height, width
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 TensorRt = Literal["tensorrt", "tensorrt_rtx"]
@@ -108,6 +110,7 @@ class Card(Struct, frozen=True, kw_only=True):
     mean: tuple[float, float, float] = MEAN
     std: tuple[Positive, Positive, Positive] = STD
     size: Size | None = None  # None is dynamic; in a checkpoint, the size it was trained for
+    trained_size: Size | None = None  # in a dynamic file: what it runs at unless a size is given
     batch: int | None = None
     precision: Precision = "fp32"
     output: Output = "logits"  # what the graph computes beside the logits
@@ -125,9 +128,15 @@ class Card(Struct, frozen=True, kw_only=True):
             *(self.size or (1, 1)), "the model's size", 1 if self.batch is None else self.batch
         )
 
+        check_size(*(self.trained_size or (1, 1)), "the size that the model was trained at")
+
     def logits_size(self, size: Size) -> Size:
         """Return the size of the network's output for an input size. It is rounded up."""
         return -(-size[0] // self.output_stride), -(-size[1] // self.output_stride)
+
+    def exported(self, size: Size | None) -> "Card":
+        """Return a checkpoint's card for a graph of this size, or of any."""
+        return replace(self, size=size, trained_size=None if size else self.size)
 
     @property
     def file_stem(self) -> str:
@@ -166,6 +175,8 @@ class Card(Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         """Summarise the card in one line."""
         size = format_size(self.size) if self.size else "any size"
+        if self.trained_size:
+            size += f" ({format_size(self.trained_size)} unless one is given)"
         batch = {1: "", None: ", any batch"}.get(self.batch, f", batch {self.batch}")
         return (
             f"{self.title}, {len(self.classes)} classes, {size}{batch},"

@@ -49,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="an architecture for TensorRT-RTX, such as 86, 89 or 120; may be repeated",
     )
     add("--cpu", action="store_true", help="build FILE.cpu, the C++ library's fastest CPU engine")
+    add(
+        "--cpu-target",
+        metavar="NAME",
+        help="as --cpu, for another processor: x86-64-v3 (any with AVX2), znver4 and so on",
+    )
     return shell.run(parser, _build, argv)
 
 
@@ -66,18 +71,18 @@ def _only_onnx_file() -> Path:
 def _build(arguments: Namespace) -> int:
     options = dict(vars(arguments))
     options["workspace_mib"] = options.pop("workspace")
-    source, file, cpu = map(options.pop, ("onnx", "file", "cpu"))
+    source, file, cpu, target = map(options.pop, ("onnx", "file", "cpu", "cpu_target"))
+    cpu = cpu or target is not None
     if cpu and any(options.values()):
         raise PidnetError(
-            "--cpu takes only -o: a CPU engine gives masks, at its ONNX file's size and precision"
+            "--cpu takes only -o and --cpu-target; the ONNX file sets the size and the precision"
         )
     source = source or _only_onnx_file()
     if cpu:
-        done = build_cpu_engine(source, file)
-        print(engine_summary(done.path, done.card, calibrated=False))
+        done = build_cpu_engine(source, file, cpu_target="native" if target is None else target)
+        print(engine_summary(done.path, done.card, calibrated=False, cpu=target))
         print("Next: open it with pidnet::Segmenter in C++")
-        bench = f"pidnet-bench --engine {shell.quote(source)} --backend native"
-        print(f"  or measure its kernels: {bench}")
+        print(f"  or: pidnet-bench --engine {shell.quote(done.path)}")
     else:
         done = build_engine(source, file, **options, progress=True)
         print(engine_summary(done.path, done.card, calibrated=bool(arguments.calib)))

@@ -8,6 +8,7 @@ from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import output_path, write_bytes
 from pidnet_deploy.data import plain_layout
+from pidnet_deploy.data.options import DataOptions
 from pidnet_deploy.data.summary import survey
 from pidnet_deploy.report import result_files
 from pidnet_deploy.report.data import data_page, format_data
@@ -60,7 +61,6 @@ def _show(arguments: Namespace) -> int:
         print(f"Wrote {output}")
     if found.reader:
         same = shell.data_arguments(arguments.data, options)
-        print(
-            f"Next: pidnet-train {f'--data {shell.quote(out)}' if out else same} --weights camvid"
-        )
+        converted = shell.data_arguments(out, DataOptions(bits=options.bits))
+        print(f"Next: pidnet-train {converted if out else same} --weights camvid")
     return 0

@@ -25,13 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--onnx", action="store_true", help="write ONNX (the default)")
     add(
         "--size",
-        type=shell.dimensions("HEIGHTxWIDTH", 2, dynamic=True),
+        type=shell.dimensions("HEIGHTxWIDTH", 2, word="dynamic"),
         metavar="HxW|dynamic",
         help="default: the weights' own, or 1024x2048",
     )
     add(
         "--batch-size",
-        type=shell.dimensions("a number", 1, dynamic=True),
+        type=shell.dimensions("a number", 1, word="dynamic"),
         metavar="N|dynamic",
         help=f"default: 1. For --triton it is the largest batch (default: {_TRITON_BATCH})",
     )
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: Namespace) -> int:
-    names = ("variant", "classes", "size", "precision", "calib", "tensorrt", "output")
+    names = ("variant", "classes", "size", "precision", "calib", "bits", "tensorrt", "output")
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     export = partial(export_onnx, arguments.weights, **given, progress=True)
     batch = 1 if arguments.batch_size is None else arguments.batch_size

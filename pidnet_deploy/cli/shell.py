@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, get_args
 
-from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, Precision
+from pidnet_deploy.artifacts.card import ORIGINAL, PACKAGED, PACKAGED_FAST, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
@@ -111,15 +111,18 @@ def quote(path: object) -> str:
     return shlex.quote(f"./{text}" if text.startswith("-") else text)
 
 
-def dimensions(form: str, *counts: int, dynamic: bool = False) -> Callable[[str], object]:
-    """Return an argument type for a size such as 360x480, which has any of `counts` numbers."""
+def dimensions(form: str, *counts: int, word: str | None = None) -> Callable[[str], object]:
+    """Return an argument type for a size such as 360x480, which has any of `counts` numbers.
+
+    It also takes `word`, if one is given.
+    """
 
     def parse(text: str) -> object:
-        if dynamic and text.lower() == "dynamic":
-            return "dynamic"
+        if text.lower() == word:
+            return word
         parts = re.split(r"\s*[xX\u00d7,]\s*", text.strip())
         if len(parts) not in counts or not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
-            expected = f"{form} or dynamic" if dynamic else form
+            expected = f"{form} or {word}" if word else form
             raise ArgumentTypeError(f"expected {expected}, not {text!r}")
         return int(parts[0]) if counts == (1,) else tuple(map(int, parts))
 
@@ -172,6 +175,13 @@ def add_label_options(parser: Parser) -> None:
     text = "whether masks fit photos with an EXIF orientation as they are shown, or as stored"
     parser.add_choice("--mask-orientation", get_args(Orientation), text)
     parser.add_choice("--data-format", get_args(FormatName), "where a folder holds two formats")
+    add_bits_option(parser)
+
+
+def add_bits_option(parser: Parser) -> None:
+    """Add the option that gives a camera's bit depth."""
+    text = "the depth of the data in 16-bit images, such as 10 or 12"
+    parser.add_argument("--bits", type=int, metavar="N", help=text)
 
 
 def data_arguments(data: object, options: DataOptions) -> str:
@@ -184,7 +194,11 @@ def data_arguments(data: object, options: DataOptions) -> str:
 def data_options(arguments: Namespace) -> DataOptions:
     """Collect the options that `add_label_options` added, and `--classes`."""
     return DataOptions(
-        arguments.classes, arguments.void, arguments.mask_orientation, arguments.data_format
+        arguments.classes,
+        arguments.void,
+        arguments.mask_orientation,
+        arguments.data_format,
+        arguments.bits,
     )
 
 
@@ -240,6 +254,7 @@ def add_precision_options(parser: Parser, default: str) -> None:
     parser.add_argument(
         "--calib", metavar="D", help="images like those that the model will see; no labels needed"
     )
+    add_bits_option(parser)
 
 
 def add_engine_options(parser: Parser) -> None:
@@ -258,6 +273,10 @@ def add_engine_options(parser: Parser) -> None:
     add("--device", help="cpu, cuda or cuda:N")
     parser.add_choice("--precision", get_args(Precision), "default: the file's")
     add("--threads", type=int, metavar="N", help="default: every core")
-    parser.add_size(
-        "--size", "run a checkpoint or a dynamic file at this size (default: each image's own)"
+    add(
+        "--size",
+        type=dimensions("HEIGHTxWIDTH", 2, word=ORIGINAL),
+        metavar=f"HxW|{ORIGINAL}",
+        help="run a checkpoint or a dynamic file at this size, or at each image's own"
+        " (default: the size that the weights were trained at, if it is known)",
     )

@@ -36,6 +36,7 @@ def compress(
     void: VoidList = (),
     mask_orientation: Orientation | None = None,
     data_format: FormatName | None = None,
+    bits: int | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> CompressResult:
@@ -49,7 +50,7 @@ def compress(
         weights=weights,
         data=data,
         variant=variant,
-        stated=DataOptions(classes, void, mask_orientation, data_format),
+        stated=DataOptions(classes, void, mask_orientation, data_format, bits),
         speedup=speedup,
         budget=Budget(max_miou_drop, min_agreement, max_class_drop, min_miou),
         against=against,

@@ -51,7 +51,7 @@ def load(path: Path) -> bytes | None:
 def write(path: Path, data: bytes) -> None:
     """Write a file for `load`: the data, and then its checksum. A failure is only a warning."""
     try:
-        with atomic_writer(path) as file:
+        with atomic_writer(path, sync=False) as file:  # the checksum shows a power cut
             file.write(data)
             file.write(_checksum(data))
     except PidnetError as error:
@@ -62,10 +62,17 @@ def write(path: Path, data: bytes) -> None:
 
 
 def save(path: Path, data: bytes) -> None:
-    """Store a result, and drop the least recently used ones once the store is full."""
-    write(path, data)
+    """Store a result."""
+    save_all({path: data})
+
+
+def save_all(results: dict[Path, bytes]) -> None:
+    """Store results, and drop the least recently used ones once the store is full."""
+    for path, data in results.items():
+        write(path, data)
     with suppress(OSError):  # another process may be pruning too
-        stored = [(other.stat(), other) for other in path.parent.iterdir()]
+        folders = {path.parent for path in results}
+        stored = [(other.stat(), other) for each in folders for other in each.iterdir()]
         total = 0
         for stat, other in sorted(stored, key=lambda pair: -pair[0].st_mtime):
             total += stat.st_size

@@ -15,6 +15,7 @@ from pidnet_deploy.data.class_tables import merged
 from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
 from pidnet_deploy.data.orientation import Photo
 from pidnet_deploy.data.raster import Raster
+from pidnet_deploy.imaging.images import Pixels, to_pixels
 
 # The split names that are recognised in the names of folders and lists.
 SPLIT_NAMES = ("train", "val", "test", "trainval", "valid", "validation", "training")
@@ -41,6 +42,11 @@ class Sample(NamedTuple):
 
     image: Path
     annotation: Annotation | None
+    bits: int | None = None  # the depth of its data, if its samples have 16
+
+    def pixels(self) -> Pixels:
+        """Decode the image."""
+        return to_pixels(self.image, self.bits)
 
 
 class Listing(NamedTuple):
@@ -132,7 +138,7 @@ class Dataset:
 
     def without_labels(self) -> "Dataset":
         """Return the same images with no annotations."""
-        return self.subset([Sample(sample.image, None) for sample in self.samples])
+        return self.subset([sample._replace(annotation=None) for sample in self.samples])
 
     def describe(self, *, full_path: bool = True) -> str:
         """Return one line for messages. Files that users pass on must not hold the full path."""
@@ -145,14 +151,14 @@ class Dataset:
         """Hash the contents and the order of the images and annotations, but not their paths."""
         lines = (
             sha256(read_bytes(image)) + (f" {annotation.sha256()}" if annotation else "")
-            for image, annotation in self.samples
+            for image, annotation, _ in self.samples
         )
         return sha256("\n".join(lines).encode())
 
     def label_settings(self) -> object:
-        """Return what else decides the labels, for the key of a cached result."""
+        """Return what else decides the pixels and labels, for the key of a cached result."""
         table = self.class_table and (self.class_table.rows, self.class_table.void)
-        return (table, self.options.arguments()) if self.labelled else None
+        return (table, self.options.arguments()) if self.labelled else self.options.bits
 
 
 def split_name(subset: str) -> str | None:

@@ -19,7 +19,7 @@ from pidnet_deploy.data.dataset import Dataset, Sample
 from pidnet_deploy.data.encoding import MODEL, VOID, Encoding, find_encoding
 from pidnet_deploy.data.raster import Raster, describe_colour
 from pidnet_deploy.data.runs import Runs
-from pidnet_deploy.imaging.images import Pixels, to_pixels
+from pidnet_deploy.imaging.images import Pixels
 
 __all__ = ["VOID", "LabelReader", "Labels", "read_sample"]
 Labels = NDArray[np.int16]
@@ -82,7 +82,7 @@ class LabelReader:
 
     def read_pair(self, sample: Sample) -> tuple[Pixels, Labels]:
         """Return a labelled image and its class ids."""
-        return to_pixels(sample.image), self.read(sample)
+        return sample.pixels(), self.read(sample)
 
     def _id_of_name(self, name: str | None, path: Path) -> int:
         if name is None or is_always_void(name):
@@ -131,7 +131,7 @@ class LabelReader:
 
 def read_sample(sample: Sample, reader: LabelReader | None) -> tuple[Pixels, Labels | None]:
     """Decode an image, and with a `reader` its labels."""
-    return reader.read_pair(sample) if reader else (to_pixels(sample.image), None)
+    return reader.read_pair(sample) if reader else (sample.pixels(), None)
 
 
 def _model_ids(encoding: Encoding, names: list[str]) -> list[int]:

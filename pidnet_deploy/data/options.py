@@ -9,6 +9,7 @@ from pidnet_deploy.artifacts.class_files import ClassTable, parse_colour
 from pidnet_deploy.artifacts.classes import ClassList, canonical, stated_table
 from pidnet_deploy.core.errors import PidnetError, check_choice
 from pidnet_deploy.data.raster import packed
+from pidnet_deploy.imaging.bit_depth import check_bits
 
 Orientation = Literal["upright", "stored"]
 VoidList = str | int | Sequence[str | int]
@@ -25,16 +26,18 @@ class Void(NamedTuple):
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The options `--classes`, `--void`, `--mask-orientation` and `--data-format`."""
+    """The options `--classes`, `--void`, `--mask-orientation`, `--data-format` and `--bits`."""
 
     classes: ClassList | None = None
     void: VoidList = ()
     mask_orientation: Orientation | None = None
     data_format: FormatName | None = None
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("mask_orientation", self.mask_orientation or "stored", get_args(Orientation))
         check_choice("data_format", self.data_format or "masks", get_args(FormatName))
+        check_bits(self.bits)
         if not isinstance(self.void, str | int | list | tuple):
             raise PidnetError(f"void must list ids, colours or class names, not {self.void!r}")
 
@@ -64,6 +67,10 @@ class DataOptions:
 
     def arguments(self) -> list[tuple[str, str]]:
         """Return these options but `--classes`, to repeat them in another command."""
-        options = {"--mask-orientation": self.mask_orientation, "--data-format": self.data_format}
+        options = {
+            "--mask-orientation": self.mask_orientation,
+            "--data-format": self.data_format,
+            "--bits": self.bits,
+        }
         given = [(flag, str(value)) for flag, value in options.items() if value]
         return [*(("--void", text) for text in self.void_texts), *given]

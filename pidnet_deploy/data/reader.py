@@ -105,10 +105,14 @@ def open_split(root: Path, layout: Layout, split: str | None, options: DataOptio
         if stated and own:
             table = (with_stated_order if layout.has_shapes else completed)(stated, own)
         table = table or stated or own
+    if options.bits:
+        samples = [sample._replace(bits=options.bits) for sample in samples]
     return Dataset(root, split, tuple(samples), layout, options, table, tuple(notes))
 
 
-def open_calibration(calib: PathLike | Dataset | None, precision: str | None) -> Dataset | None:
+def open_calibration(
+    calib: PathLike | Dataset | None, precision: str | None, bits: int | None
+) -> Dataset | None:
     """Return the images that INT8 is calibrated on, and None for any other precision."""
     if (precision == "int8") != (calib is not None):
         raise PidnetError(
@@ -117,9 +121,9 @@ def open_calibration(calib: PathLike | Dataset | None, precision: str | None) ->
     if calib is None:
         return None
     try:
-        dataset = open_dataset(calib, usual="train")
+        dataset = open_dataset(calib, usual="train", options=DataOptions(bits=bits))
     except TwoFormatsError as error:  # calibration needs only the images
-        options = DataOptions(data_format=error.first)
+        options = DataOptions(data_format=error.first, bits=bits)
         dataset = open_dataset(calib, usual="train", options=options).without_labels()
     refuse_masks(dataset, "calibrate on the images themselves")
     return dataset

@@ -58,6 +58,7 @@ def deploy(
     void: VoidList = (),
     mask_orientation: Orientation | None = None,
     data_format: FormatName | None = None,
+    bits: int | None = None,
     calib: PathLike | None = None,
     sizes: Sequence[Size] = (),
     max_latency: float | None = None,
@@ -89,7 +90,7 @@ def deploy(
         raise PidnetError(f"--size takes at most {_MAX_SIZES} sizes")
     out, inputs = open_folder(folder), [*sources, data, calib, classes, against]
     check_reports(out, (REPORT, RESULTS), inputs)
-    stated = DataOptions(classes, void, mask_orientation, data_format)
+    stated = DataOptions(classes, void, mask_orientation, data_format, bits)
     splits, (devices, notes) = divide_data(data, split, calib, stated), _devices(device)
     labelled = bool(splits.final and splits.final.labelled)
     budget.require_labels(labelled)

@@ -44,7 +44,7 @@ def divide_data(
     data: PathLike | None, split: str | None, calib: PathLike | None, stated: DataOptions
 ) -> DataSplits:
     """Hold the final images out: as a split if there are two, and otherwise as the second half."""
-    calibration = None if calib is None else open_calibration(calib, "int8")
+    calibration = None if calib is None else open_calibration(calib, "int8", stated.bits)
     if data is not None:
         final = open_dataset(data, split, options=stated)
     elif split:

@@ -50,6 +50,7 @@ def bench(
     void: VoidList = (),
     mask_orientation: Orientation | None = None,
     data_format: FormatName | None = None,
+    bits: int | None = None,
     weights: PathLike | None = None,
     against: PathLike | None = None,
     baseline: PathLike | None = None,
@@ -86,7 +87,7 @@ def bench(
         raise PidnetError("a saved baseline holds plain masks; leave --scales and --flip out")
     if split and not data:
         raise PidnetError("--split needs --data")
-    stated = DataOptions(options.get("classes"), void, mask_orientation, data_format)
+    stated = DataOptions(options.get("classes"), void, mask_orientation, data_format, bits)
     dataset = open_dataset(data, split, options=stated) if data else None
     budget.require_labels(bool(dataset and dataset.labelled))
 

@@ -20,6 +20,7 @@ from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 from pidnet_deploy.evaluation.interval import DropInterval
 from pidnet_deploy.evaluation.label_check import check_class_order
 from pidnet_deploy.imaging.images import Mask
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import NOT_FINITE, Logits
 
 _EARLY_CHECK = 8  # images, after which labels in another class order are refused
@@ -136,7 +137,8 @@ class Comparator:
         """Count one image. Neighbouring video frames must come in their order."""
         differs = engine.mask != baseline.mask
         self.images += 1
-        self._cells += math.prod(-(-side // self._stride) for side in self._size or differs.shape)
+        content = Placement.fit((differs.shape[0], differs.shape[1]), self._size).content
+        self._cells += math.prod(-(-side // self._stride) for side in content)
         self._areas += self._count(baseline.mask.ravel())
         self._lost += self._count(baseline.mask[differs])
         if engine.logits is not None and baseline.logits is not None:

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from pidnet_deploy.artifacts.card import ORIGINAL
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.memory import measure_memory
@@ -58,7 +59,9 @@ def measure_performance(
                 latency_ms=latency,
                 fps=1000 / latency.p50,
                 phases_ms=_time_phases(segmenter, images, max(3, latency.calls // 5)),
-                memory=measure_memory(images[0], {**used, **model, "size": segmenter.size}),
+                memory=measure_memory(
+                    images[0], {**used, **model, "size": segmenter.size or ORIGINAL}
+                ),
                 machine=this_machine(segmenter.device),
             )
             results.append(measured)

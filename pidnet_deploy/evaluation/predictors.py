@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pidnet_deploy.artifacts.card import Card, Size
+from pidnet_deploy.artifacts.card import ORIGINAL, Card, Size
 from pidnet_deploy.artifacts.classes import are_numbers, canonical
 from pidnet_deploy.core.errors import PidnetError, install_hint, require
 from pidnet_deploy.core.files import PathLike, as_path, kind_of
 from pidnet_deploy.core.limits import check_size
-from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
 from pidnet_deploy.imaging import reference
-from pidnet_deploy.imaging.mask import decode_mask
 from pidnet_deploy.models.named import find_original
 from pidnet_deploy.runtime.segmenter import Segmenter
 
@@ -31,8 +29,8 @@ class Runner:
 
     def predict(self, example: EvalImage) -> Prediction:
         """Get the mask as an application would, and the logits if they are to be compared."""
-        logits = self.segmenter.logits(example.image) if example.with_logits else None
-        return Prediction(self.segmenter.predict(example.image).mask, logits)
+        result = self.segmenter.predict(example.image)
+        return Prediction(result.mask, result.logits if example.with_logits else None)
 
     def close(self) -> None:
         """Release the model."""
@@ -54,37 +52,32 @@ class Baseline(Runner):
 
     def predict(self, example: EvalImage) -> Prediction:
         """Return the mask, with the logits if the engine's should equal them."""
-        image = example.image
-        if not (self.same_weights and example.with_logits):
-            return Prediction(self.engine_ids[self.segmenter.predict(image).mask])
-        logits = self.segmenter.logits(image)
-        with closing(Workers(1)) as workers:  # this saves running a slow network a second time
-            aligned = self.segmenter.card.align_corners
-            return Prediction(decode_mask(logits, image.shape[:2], aligned, workers), logits)
+        mask, logits = super().predict(example)
+        return Prediction(mask, logits) if self.same_weights else Prediction(self.engine_ids[mask])
 
 
 class MultiScale:
     """Test-time augmentation: averages a runner's probabilities over scales, and a flip."""
 
     def __init__(self, runner: Runner, scales: Sequence[float], flip: bool) -> None:
-        if runner.size and list(scales) != [1]:
+        if runner.segmenter.card.size and list(scales) != [1]:
             raise PidnetError("--scales needs a checkpoint, or a file exported with --size dynamic")
         self.size, self._runner, self._scales, self._flip = runner.size, runner, scales, flip
 
     def predict(self, example: EvalImage) -> Prediction:
         """Return the averaged mask, with the logits of one plain call."""
         segmenter, (height, width, _) = self._runner.segmenter, example.image.shape
-        aligned = segmenter.card.align_corners
         total = np.zeros((len(segmenter.classes), height, width), np.float32)
         for scale in self._scales:
-            scaled = max(round(height * scale), 1), max(round(width * scale), 1)
-            check_size(*scaled, f"the image at scale {scale}")
-            resized = reference.resize(example.image, scaled)
+            rows, columns = (max(round(n * scale), 1) for n in self.size or (height, width))
+            check_size(rows, columns, f"the image at scale {scale}")
             for step in (1, -1) if self._flip else (1,):
-                logits = segmenter.logits(resized[:, ::step])[..., ::step]
-                scores = reference.bilinear(logits, (height, width), align_corners=aligned)
+                _, logits, placement = segmenter.logits_at(
+                    example.image[:, ::step], (rows, columns)
+                )
+                scores = reference.upsample(logits, placement, segmenter.card.align_corners)
                 np.exp(scores - scores.max(0), out=scores)
-                total += scores / scores.sum(0)
+                total += (scores / scores.sum(0))[..., ::step]
         plain_logits = self._runner.predict(example).logits if example.with_logits else None
         return Prediction(self._runner.engine_ids[total.argmax(0)], plain_logits)
 
@@ -128,11 +121,11 @@ def open_baseline(
     """
     if pytorch:
         options |= {"variant": card.variant, "backend": "torch", "device": torch_device(device)}
-        return Baseline(Segmenter(model, size=size, **options), model, card)
+        return Baseline(Segmenter(model, size=size or ORIGINAL, **options), model, card)
     if device == "cpu" and kind_of(as_path(model, "--against")) != "plan":
         options["device"] = "cpu"
     segmenter = Segmenter(model, **options)
-    if size and not segmenter.size:
+    if size and not segmenter.card.size and segmenter.size != size:
         segmenter.close()
         segmenter = Segmenter(model, size=size, **options)
     return Baseline(segmenter, model, card)

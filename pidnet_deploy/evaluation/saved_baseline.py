@@ -17,13 +17,14 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
-from pidnet_deploy.artifacts.card import Card, Size, Weights, format_size
+from pidnet_deploy.artifacts.card import ORIGINAL, Card, Size, Weights, format_size
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.limits import MAX_PIXELS
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.examples import DRAWN_SCENE, EvalImage
 from pidnet_deploy.evaluation.results import Measurements
 from pidnet_deploy.imaging.images import Mask
+from pidnet_deploy.imaging.placement import Placement
 
 FORMAT_VERSION = 1
 _MANIFEST = "baseline.json"
@@ -37,6 +38,7 @@ class Manifest(Struct):
     weights: Weights
     size: Size | None
     figures: Measurements
+    keeps_aspect: bool = False  # before 0.6, images were stretched, and shrunk with no antialiasing
 
 
 class BaselineWriter:
@@ -57,7 +59,7 @@ class BaselineWriter:
 
     def finish(self, weights: Weights, size: Size | None, figures: Measurements) -> None:
         """Store what the masks were made from."""
-        manifest = Manifest(FORMAT_VERSION, weights.without_folders(), size, figures)
+        manifest = Manifest(FORMAT_VERSION, weights.without_folders(), size, figures, True)
         self._archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
 
 
@@ -75,7 +77,7 @@ class SavedBaseline:
             if (version := msgspec.json.decode(text)["format_version"]) != FORMAT_VERSION:
                 raise PidnetError(f"{path} has format version {version}; upgrade pidnet-deploy")
             manifest = msgspec.json.decode(text, type=Manifest)
-        self.figures = manifest.figures
+        self.figures, self._keeps_aspect = manifest.figures, manifest.keeps_aspect
         if manifest.weights.sha256 != card.weights.sha256:
             raise PidnetError(
                 f"{path} was made from other weights ({manifest.weights.name},"
@@ -84,7 +86,7 @@ class SavedBaseline:
             )
         if manifest.size != size:
             theirs, ours = (format_size(s) if s else "any size" for s in (manifest.size, size))
-            advice = f"; pass --size {theirs}" if size is None else ""
+            advice = "" if card.size else f"; pass --size {theirs if manifest.size else ORIGINAL}"
             raise PidnetError(f"{path} was made for an engine of {theirs}, not of {ours}{advice}")
         if self._classes == 2 and self._only_background():
             raise PidnetError(
@@ -95,10 +97,14 @@ class SavedBaseline:
     def predict(self, example: EvalImage) -> Prediction:
         """Return PyTorch's mask for an image, and its logits if they were saved."""
         size, member = example.image.shape[:2], f"{example.key}.logits"
+        if self.size not in (None, size) and not self._keeps_aspect:
+            raise PidnetError(
+                f"{self._path} is from a release that resized images in another way; save it again"
+            )
         mask = self.mask(example.key, str(example.file or DRAWN_SCENE), size)
         if not example.with_logits or member not in self._archive.NameToInfo:
             return Prediction(mask)
-        shape = self._classes, *self._logits_size(self.size or size)
+        shape = self._classes, *self._logits_size(Placement.fit(size, self.size).content)
         with self._reading():
             data = self._read_member(member, 4 * math.prod(shape) + 1)
             return Prediction(mask, np.frombuffer(data, "<f4").reshape(shape))

@@ -47,6 +47,7 @@ def export_onnx(
     batch_size: int | Literal["dynamic"] = 1,
     precision: Literal["fp32", "fp16", "int8"] = "fp32",
     calib: PathLike | Dataset | None = None,
+    bits: int | None = None,
     tensorrt: bool = False,
     output: Output = "mask",
     progress: bool = False,
@@ -62,6 +63,7 @@ def export_onnx(
         batch_size: The number of images in one call.
         precision: The arithmetic inside the graph. Its input and outputs do not change.
         calib: For INT8, a folder of images like those that the model will see.
+        bits: The depth of the data in those images, if they are 16-bit files.
         tensorrt: Write INT8 in TensorRT's form, for builders other than `build_engine`.
         output: What the graph computes beside the logits.
         progress: Show bars on stderr.
@@ -78,7 +80,7 @@ def export_onnx(
         raise PidnetError("only INT8 has a form of its own for TensorRT")
     from pidnet_deploy.data.reader import open_calibration
 
-    dataset = open_calibration(calib, precision)
+    dataset = open_calibration(calib, precision, bits)
     if isinstance(weights, str | os.PathLike):
         model = load_model(weights, variant, classes=classes, progress=progress)
     else:
@@ -89,8 +91,7 @@ def export_onnx(
     from pidnet_deploy.export.check import check_against
 
     card = replace(
-        model.card,
-        size=None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE,
+        model.card.exported(None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE),
         batch=None if batch_size == "dynamic" else batch_size,
         precision="fp32" if dataset else precision,
         output=output,

@@ -54,6 +54,7 @@ def build_engine(
     *,
     precision: Literal["fp32", "fp16", "int8"] | None = None,
     calib: PathLike | Dataset | None = None,
+    bits: int | None = None,
     output: Output | None = None,
     min_shape: ShapeOption = None,
     opt_shape: ShapeOption = None,
@@ -72,6 +73,7 @@ def build_engine(
         path: The file to write; by default the ONNX file's name with `.plan`.
         precision: By default the ONNX file's.
         calib: To make INT8 from an FP32 file, a folder of images to calibrate on.
+        bits: The depth of the data in those images, if they are 16-bit files.
         output: What the plan computes beside the logits. By default it ends at the logits, which
             are all that `Segmenter` needs, whatever the ONNX file outputs. The `model.plan` of a
             Triton repository gets the output that its config lists.
@@ -106,10 +108,12 @@ def build_engine(
         raise PidnetError(f"{source} is calibrated already; leave --calib out")
     from pidnet_deploy.data.reader import open_calibration
 
-    dataset = None if card.precision == "int8" else open_calibration(calib, precision)
+    dataset = None if card.precision == "int8" else open_calibration(calib, precision, bits)
     if workspace_mib is not None and not 1 <= workspace_mib <= _MAX_WORKSPACE_MIB:
         raise PidnetError(f"the workspace must be from 1 to {_MAX_WORKSPACE_MIB:,} MiB")
     profile = resolve_profile(card, min_shape, opt_shape, max_shape)
+    if profile[1][1:] != card.trained_size:  # the user has given other sizes
+        card = replace(card, trained_size=None)
     card = replace(card, output=_choose_output(output, path, card, profile))
 
     library, gpu = _choose_builder(device, rtx or bool(sm))
@@ -159,16 +163,21 @@ def build_engine(
     return Built(path, card)
 
 
-def build_cpu_engine(onnx: PathLike, path: PathLike | None = None) -> Built:
-    """Compile an ONNX file of a fixed size for this kind of processor, for the C++ library.
+def build_cpu_engine(
+    onnx: PathLike, path: PathLike | None = None, *, cpu_target: str = "native"
+) -> Built:
+    """Compile an ONNX file of a fixed size to machine code, for the C++ library.
 
     Args:
         onnx: An FP32 or INT8 file from `export_onnx`.
         path: The file to write; by default the ONNX file's name with `.cpu`.
+        cpu_target: The oldest processor that must run it, such as "x86-64-v3"; by default this one.
     """
     from pidnet_deploy.artifacts.onnx_file import cut_at_logits
+    from pidnet_deploy.codegen.target import named
     from pidnet_deploy.compiler.cpu.aot import compile_ahead
 
+    target = named(cpu_target)
     source = as_path(onnx, "the ONNX file")
     graph, card = _read_onnx(source)
     path = output_path(path or source.with_suffix(".cpu"), "CPU engine", source)
@@ -178,7 +187,7 @@ def build_cpu_engine(onnx: PathLike, path: PathLike | None = None) -> Built:
             " --size HxW and without --fp16"
         )
     cut_at_logits(graph)
-    write_bytes(path, compile_ahead(graph, card, card.size))
+    write_bytes(path, compile_ahead(graph, card, card.size, target))
     return Built(path, card)
 
 

@@ -28,8 +28,9 @@ from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.export.blocks import conv_blocks, pooled_convs
 from pidnet_deploy.export.qdq import to_tensorrt_form
 from pidnet_deploy.export.quantiser import Quantiser
-from pidnet_deploy.imaging.images import to_pixels
-from pidnet_deploy.imaging.resize import resize_into
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.placement import Placement
+from pidnet_deploy.imaging.resize import network_input
 from pidnet_deploy.runtime.segmenter import Segmenter
 
 _MAX_IMAGES = 300  # ranges stop moving long before this
@@ -78,14 +79,13 @@ def to_int8(
 
 
 def _input_batches(samples: Iterable[Sample], card: Card) -> Iterator[NDArray[np.uint8]]:
-    """Resize images as `Segmenter` does. A fixed batch is filled by repeating them."""
-    images, batch = (to_pixels(sample.image) for sample in samples), card.batch or 1
+    """Pre-process images as `Segmenter` does. A fixed batch is filled by repeating them."""
+    size, batch = card.size or card.trained_size, card.batch or 1
     with closing(Workers(usable_cores())) as workers:
-        while group := list(islice(images, batch if card.size else 1)):
-            pixels = np.empty((batch, *(card.size or group[0].shape[:2]), 3), np.uint8)
-            for index, slot in enumerate(pixels):
-                resize_into(group[index % len(group)], slot, False, workers)
-            yield pixels
+        frames = (Frame.of(sample.pixels()) for sample in samples)
+        images = (network_input(f, Placement.fit(f.size, size), workers) for f in frames)
+        while group := list(islice(images, batch if size else 1)):
+            yield np.stack([group[index % len(group)] for index in range(batch)])
 
 
 @contextmanager
@@ -105,7 +105,7 @@ class _HeldOutCheck:
         self, model: onnx.ModelProto, card: Card, dataset: Dataset, held_out: list[Sample]
     ) -> None:
         self._card = card
-        images = tuple(Sample(sample.image, None) for sample in held_out or dataset.samples)
+        images = tuple(sample._replace(annotation=None) for sample in held_out or dataset.samples)
         self._cases: Iterable[EvalImage] = EvalSet(
             replace(dataset, samples=images), card, DEFAULT_SIZE
         )
@@ -123,7 +123,8 @@ class _HeldOutCheck:
                 self._cases = cases
 
     def compare(self, model: onnx.ModelProto) -> Comparison:
-        comparator = Comparator(self._card.classes, self._card.size, self._card.output_stride)
+        card = self._card
+        comparator = Comparator(card.classes, card.size or card.trained_size, card.output_stride)
         for (case, found), expected in zip(self._predict(model), self._expected, strict=True):
             comparator.add(found, expected, case.labels)
         return comparator.result()
@@ -133,8 +134,7 @@ class _HeldOutCheck:
         with _segmenter(model, self._card) as segmenter:
             results = segmenter.stream(case.image for case in inputs)
             for case, result in zip(cases, results, strict=True):
-                logits = segmenter.logits(case.image) if case.with_logits else None
-                yield case, Prediction(result.mask, logits)
+                yield case, Prediction(result.mask, result.logits if case.with_logits else None)
 
 
 def _by_sensitivity(
@@ -146,7 +146,7 @@ def _by_sensitivity(
     progress: bool,
 ) -> list[list[str]]:
     """Order the blocks by the error that each causes when it alone is quantised, worst first."""
-    images = [to_pixels(sample.image) for sample in evenly_spaced(seen, _RANKING_IMAGES)]
+    images = [sample.pixels() for sample in evenly_spaced(seen, _RANKING_IMAGES)]
 
     def logits(graph: onnx.ModelProto) -> NDArray[np.float32]:
         with _segmenter(graph, card) as segmenter:

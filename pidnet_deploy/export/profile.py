@@ -7,7 +7,6 @@ from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.limits import check_size
 
 _DEFAULT_MIN: Shape = (1, 64, 64)
-_DEFAULT_OPT: Shape = (1, *DEFAULT_SIZE)
 _DEFAULT_MAX: Shape = (8, 1088, 2048)  # holds both Cityscapes' frames and 1080p
 
 ShapeOption = Sequence[int] | None  # (height, width), or (batch, height, width)
@@ -19,12 +18,12 @@ def resolve_profile(
     """Fill in the shapes that the user left out, so that they agree with those given."""
     fixed = (card.batch, *(card.size or (None, None)))
     given = [_axes(shape, fixed) for shape in (minimum, usual, maximum)]
-    columns = []
+    columns, default = [], (1, *(card.trained_size or DEFAULT_SIZE))
     for axis, (low, middle, high) in enumerate(zip(*given, strict=True)):
         if length := fixed[axis]:
             columns.append((length, length, length))
             continue
-        middle = middle or min(max(_DEFAULT_OPT[axis], low or 1), high or 2**31)
+        middle = middle or min(max(default[axis], low or 1), high or 2**31)
         columns.append(
             (
                 low or min(_DEFAULT_MIN[axis], middle),

@@ -1,10 +1,12 @@
 """Turning what users pass into uint8 HWC arrays, and drawing masks."""
 
 import io
+import logging
 import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from pidnet_deploy.artifacts.card import Colour
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.files import PathLike, as_path
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
+from pidnet_deploy.imaging.bit_depth import has_wide_colour, to_eight_bits, wide_colour
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
 Mask = NDArray[np.uint8]  # (height, width)
@@ -23,6 +26,9 @@ ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
+_SAMPLES_PER_PIXEL = 277  # a TIFF tag
+_reported_folders: set[Path] = set()
+_log = logging.getLogger(__name__)
 # Pillow raises the last three on damaged EXIF data.
 _DECODING_ERRORS = (
     OSError,
@@ -51,44 +57,74 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise PidnetError(f"cannot read the image {path}: {reason}") from error
 
 
-def to_pixels(image: ImageLike) -> Pixels:
-    """Return a contiguous three-channel array, with no copy where `image` already is one."""
+def to_pixels(image: ImageLike, bits: int | None = None) -> Pixels:
+    """Return a contiguous three-channel array, with no copy where `image` already is one.
+
+    `bits` is the depth of the data in 16-bit samples.
+    """
     if isinstance(image, str | os.PathLike):
-        with open_image(as_path(image, "the image")) as file:
-            ImageOps.exif_transpose(file, in_place=True)
-            return _from_pillow(file, str(image))
+        path = as_path(image, "the image")
+        with open_image(path) as file:
+            _report_fourth_band(file, path)
+            if not has_wide_colour(file):
+                return _from_pillow(_upright(file), bits, str(image))
+        return to_eight_bits(wide_colour(partial(open_image, path), _upright), bits, str(image))
     if isinstance(image, Image.Image):
         check_size(image.height, image.width, "the image")
+        if has_wide_colour(image) and os.path.isfile(name := getattr(image, "filename", "")):
+            return to_pixels(name, bits)  # Pillow would keep only each sample's top byte
         try:
-            return _from_pillow(ImageOps.exif_transpose(image), "the image")
+            upright = ImageOps.exif_transpose(image)
+            upright.format = image.format
+            return _from_pillow(upright, bits, "the image")
         except _DECODING_ERRORS as error:
             raise PidnetError(f"cannot read the image: {summary(error)}") from error
     if isinstance(image, np.ndarray):
-        return _from_array(image)
+        return _from_array(image, bits)
     raise PidnetError(f"pass a path, a PIL image or a uint8 array, not {type(image).__name__}")
 
 
-def _from_pillow(image: Image.Image, what: str) -> Pixels:
+def _upright(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _report_fourth_band(image: Image.Image, path: Path) -> None:
+    """In a TIFF it is often near infrared, whatever the file calls it."""
+    bands = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 1)
+    if bands > 3 and image.mode != "CMYK" and path.parent not in _reported_folders:
+        _reported_folders.add(path.parent)
+        _log.warning(
+            "%s has %d bands. In it and in others like it, only the first three are used, as red,"
+            " green and blue",
+            path,
+            bands,
+        )
+
+
+def _from_pillow(image: Image.Image, bits: int | None, what: str) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return _from_array(to_eight_bits(np.asarray(image), bits, what), None)
     if image.mode in ("I", "F"):
         raise PidnetError(f"{what} has 32-bit pixels, whose range is unknown; save it as 8-bit")
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips instead of scaling
-        return _from_array((np.asarray(image) >> 8).astype(np.uint8))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _from_array(array: NDArray[np.uint8]) -> Pixels:
-    if array.dtype != np.uint8:
-        raise PidnetError(
-            f"the image is {array.dtype}; pass uint8 pixels from 0 to 255, not normalised"
-        )
+def _from_array(array: NDArray[Any], bits: int | None) -> Pixels:
+    is_wide = array.dtype.kind == "u" and array.itemsize == 2
+    if array.dtype != np.uint8 and not (is_wide and bits):
+        advice = "or give the camera's depth as bits=N" if is_wide else "not normalised"
+        raise PidnetError(f"the image is {array.dtype}; pass uint8 pixels from 0 to 255, {advice}")
     if array.ndim == 2:
         array = array[..., None]
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
         channels_first = array.ndim == 3 and array.shape[0] in (1, 3, 4)
         fix = ": use image.transpose(1, 2, 0)" if channels_first else ""
+        fix = fix or (', or format="yuyv"' if array.shape[2:] == (2,) else "")
         raise PidnetError(f"the image's shape is {array.shape}; pass (height, width, 3){fix}")
     check_size(array.shape[0], array.shape[1], "the image")
-    return np.ascontiguousarray(array.repeat(3, 2) if array.shape[2] == 1 else array[..., :3])
+    array = to_eight_bits(array[..., :3], bits, "the image") if is_wide else array[..., :3]
+    return np.ascontiguousarray(array.repeat(3, 2) if array.shape[2] == 1 else array)
 
 
 def palette_image(mask: Mask, palette: Sequence[Colour]) -> Image.Image:

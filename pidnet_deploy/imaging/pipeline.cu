@@ -1,45 +1,64 @@
-// The GPU's resize and mask kernels. reference.py defines their results.
+// The GPU's pre-processing and mask kernels. reference.py defines their results.
 // One thread computes one pixel. `make ptx` compiles this file to pipeline.ptx.
 
-// An output position's two inputs along one axis, and the second one's weight.
-struct Tap {
-  int first, second;
-  float weight;
+// The inputs that one output averages along an axis. An input is `unit` wide.
+struct Box {
+  __device__ Box(int position, int source, int target) : unit(2 * target) {
+    position %= 2 * target;  // padding mirrors the image
+    if (position >= target) position = 2 * target - 1 - position;
+    half = source > target ? source : target;
+    start = (2 * position + 1) * source - half;
+    first = start > 0 ? start / unit : 0;
+    last = (start + 2 * half - 1) / unit;
+    if (last >= source) last = source - 1;
+  }
+
+  // The weight, out of 256, of the inputs from `first` to `index`.
+  __device__ int covered(int index) const {
+    return index == last ? 256 : ((unit * (index + 1) - start) * 128 + half / 2) / half;
+  }
+
+  int unit, half, start, first, last;
 };
 
-// The input position is the fraction numerator / denominator. Integers keep it exact at any size.
-__device__ inline Tap tap(int position, int source, int target, bool align_corners) {
-  const int centred = (2 * position + 1) * source - target;
-  const int numerator = align_corners ? position * (source - 1) : centred > 0 ? centred : 0;
-  const int denominator = !align_corners ? 2 * target : target > 1 ? target - 1 : 1;
-  const int first = numerator / denominator;
-  return {first, first + 1 < source ? first + 1 : first,
-          float(numerator - first * denominator) / float(denominator)};
+__device__ inline unsigned char to_byte(int value) {
+  return value < 0 ? 0 : value >= 256 * 32 ? 255 : value >> 5;
 }
 
-template <typename T>
-__device__ inline float sample(const T* top, const T* bottom, long long left, long long right,
-                               float down, float across) {
-  const float a = top[left] + down * (float(bottom[left]) - top[left]);
-  const float b = top[right] + down * (float(bottom[right]) - top[right]);
-  return a + across * (b - a);
-}
-
-// Strides are in bytes. For BGR, `image` points at the red channel and `channel_stride` is negative.
-extern "C" __global__ void resize(const unsigned char* __restrict__ image, int height, int width,
-                                  long long row_stride, long long pixel_stride,
-                                  long long channel_stride, unsigned char* __restrict__ out,
-                                  int out_height, int out_width) {
+// `a`, `b` and `c` point at R, G and B, or at Y, U and V. The last two share their strides, in bytes,
+// and one of their samples serves 2^down rows and 2^across columns. `luma` is 0 for RGB.
+extern "C" __global__ void preprocess(
+    const unsigned char* __restrict__ a, const unsigned char* __restrict__ b,
+    const unsigned char* __restrict__ c, long long a_row, long long a_step, long long bc_row,
+    long long bc_step, int down, int across, int top, int left, int height, int width,
+    int content_height, int content_width, unsigned char* __restrict__ out, int out_height,
+    int out_width, int luma, int red_v, int green_u, int green_v, int blue_u, int bias) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= out_width || y >= out_height) return;
-  const Tap row = tap(y, height, out_height, false), column = tap(x, width, out_width, false);
-  for (int c = 0; c < 3; ++c) {
-    const unsigned char* plane = image + c * channel_stride;
-    const float value =
-        sample(plane + row.first * row_stride, plane + row.second * row_stride,
-               column.first * pixel_stride, column.second * pixel_stride, row.weight, column.weight);
-    out[(y * out_width + x) * 3 + c] = (unsigned char)(value + 0.5f);
+  const Box rows(y, height, content_height), columns(x, width, content_width);
+  int sums[3] = {128, 128, 128};
+  for (int column = columns.first, to_left = 0; column <= columns.last; ++column) {
+    int parts[3] = {128, 128, 128};
+    for (int row = rows.first, above = 0; row <= rows.last; ++row) {
+      const int weight = rows.covered(row) - above;
+      const long long shared = ((top + row) >> down) * bc_row + ((left + column) >> across) * bc_step;
+      parts[0] += weight * a[(top + row) * a_row + (left + column) * a_step];
+      parts[1] += weight * b[shared], parts[2] += weight * c[shared], above += weight;
+    }
+    const int weight = columns.covered(column) - to_left;
+    for (int n = 0; n < 3; ++n) sums[n] += weight * (parts[n] >> 8);
+    to_left += weight;
   }
+  out += (y * out_width + x) * 3;
+  if (!luma) {
+    for (int n = 0; n < 3; ++n) out[n] = sums[n] >> 8;
+    return;
+  }
+  const int grey = (((sums[0] >> 8) - 128) * luma >> 8) + bias;
+  const int u = (sums[1] >> 8) - 128, v = (sums[2] >> 8) - 128;
+  out[0] = to_byte(grey + (v * red_v >> 8));
+  out[1] = to_byte(grey + (u * green_u >> 8) + (v * green_v >> 8));
+  out[2] = to_byte(grey + (u * blue_u >> 8));
 }
 
 // The argmax at the logits' own size, for `mask`. Sets `not_finite` where a value is not finite.
@@ -59,24 +78,38 @@ extern "C" __global__ void winners(const float* __restrict__ logits, int classes
   if (!finite) *not_finite = 1;
 }
 
-// A pixel whose four logits agree has their class, and reads no scores.
+// The two logits on either side of a position along one axis, and the second one's weight.
+struct Tap {
+  __device__ Tap(float position, int length) {
+    position = position < 0 ? 0 : position > length - 1 ? length - 1 : position;
+    first = int(position), second = first + 1 < length ? first + 1 : first;
+    weight = position - first;
+  }
+
+  int first, second;
+  float weight;
+};
+
+// Pixel n lies at scale * n + offset in the logits. One whose four logits agree reads no scores.
 extern "C" __global__ void mask(const float* __restrict__ logits,
                                 const unsigned char* __restrict__ winners, int classes, int height,
                                 int width, unsigned char* __restrict__ out, int out_height,
-                                int out_width, int align_corners) {
+                                int out_width, float row_scale, float row_offset, float column_scale,
+                                float column_offset) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x >= out_width || y >= out_height) return;
-  const Tap row = tap(y, height, out_height, align_corners);
-  const Tap column = tap(x, width, out_width, align_corners);
+  const Tap row(row_scale * y + row_offset, height), column(column_scale * x + column_offset, width);
   const int top = row.first * width, bottom = row.second * width;
-  int winner = winners[top + column.first];
-  if (winner != winners[top + column.second] || winner != winners[bottom + column.first] ||
-      winner != winners[bottom + column.second]) {
+  const int corners[] = {top + column.first, top + column.second, bottom + column.first,
+                         bottom + column.second};
+  int winner = winners[corners[0]];
+  if (winner != winners[corners[1]] || winner != winners[corners[2]] || winner != winners[corners[3]]) {
     float best = 0;
     for (int c = 0; c < classes; ++c) {
       const float* plane = logits + c * height * width;
-      const float value =
-          sample(plane + top, plane + bottom, column.first, column.second, row.weight, column.weight);
+      const float left = plane[corners[0]] + row.weight * (plane[corners[2]] - plane[corners[0]]);
+      const float right = plane[corners[1]] + row.weight * (plane[corners[3]] - plane[corners[1]]);
+      const float value = left + column.weight * (right - left);
       if (c == 0 || value > best) best = value, winner = c;
     }
   }

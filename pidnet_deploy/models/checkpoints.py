@@ -10,7 +10,14 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from pidnet_deploy.artifacts.card import METADATA_KEY, Card, Colour, Weights, stored_card
+from pidnet_deploy.artifacts.card import (
+    DEFAULT_SIZE,
+    METADATA_KEY,
+    Card,
+    Colour,
+    Weights,
+    stored_card,
+)
 from pidnet_deploy.artifacts.classes import (
     CITYSCAPES,
     Classes,
@@ -49,6 +56,8 @@ def load(source: Source, classes: ClassList | None = None) -> Network:
     with torch.random.fork_rng(devices=[]):  # building draws numbers; leave the caller's alone
         model = _read(source) if source.file else _random(source)
     model.card = rename_classes(model.card, classes)
+    if source.weights.path is None and source.weights.name == "cityscapes":
+        model.card = replace(model.card, size=DEFAULT_SIZE)  # that of the data's frames
     return model.eval()
 
 

@@ -5,17 +5,22 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.core.workers import usable_cores
-from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.imaging.frames import Frame, Roi
 from pidnet_deploy.prediction.outputs import Outputs, Target
+from pidnet_deploy.prediction.records import RecordFormat
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.prediction.threads import BackgroundReader, BoundedExecutor, prefetch
-from pidnet_deploy.prediction.video import Frame, SourceError, VideoReader, VideoWriter
+from pidnet_deploy.prediction.video_reader import SourceError, VideoFrame, VideoReader
+from pidnet_deploy.prediction.video_writer import VideoWriter
 from pidnet_deploy.report.summaries import prediction_summary
 from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.runtime.segmenter import Segmenter
@@ -34,6 +39,11 @@ class Job:
     masks: bool
     overlay: bool
     progress: bool
+    legend: bool = False
+    roi: Roi | None = None
+    smooth: bool | float = False
+    records: RecordFormat | None = None
+    on_record: Callable[[bytes], object] = len  # gets each line of JSON, in order
 
     def __post_init__(self) -> None:
         self._threads = min(max(usable_cores() // 2, 1), _MAX_THREADS)
@@ -63,10 +73,12 @@ class Job:
         return prediction_summary(self.segmenter, *figures, self.written, self.outputs.legend)
 
     def _run_images(self, targets: list[Target]) -> None:
-        reads = prefetch(Target.read_image, targets, self._threads)
+        reads = prefetch(
+            partial(Target.read_image, bits=self.segmenter.bits), targets, self._threads
+        )
         meter = bar("Segmenting", self.progress and bool(targets), total=len(targets), unit="image")
 
-        def images() -> Iterator[tuple[Target, Pixels]]:
+        def images() -> Iterator[tuple[Target, Frame]]:
             for target, read in reads:
                 meter.update()
                 try:
@@ -75,24 +87,24 @@ class Job:
                     meter.clear()
                     self.on_error(error)
 
-        with meter, closing(reads), closing(BoundedExecutor(self._threads)) as writers:
+        with ExitStack() as stack, meter, closing(reads):
+            records = stack.enter_context(closing(BoundedExecutor(1)))
+            writers = stack.enter_context(closing(BoundedExecutor(self._threads)))
             for target, result in self._segment(images()):
                 if isinstance(result, PidnetError):
                     self.on_error(PidnetError(f"{target.source}: {result}"))
                     continue
                 self._record_start(target)
-                if self.masks:
-                    writers.submit(self._write_mask, target, result)
-                if self.overlay:
-                    writers.submit(target.write_overlay, result)
+                self._submit_files(writers, records, target, None, result)
                 self._counts["image"] += 1
 
     def _run_video(self, target: Target) -> None:
         source = target.source
-        reader = VideoReader(source, self._threads)
+        reader = VideoReader(source, self._threads, self.segmenter.bits)
         with ExitStack() as stack:
             video = VideoWriter(target.overlay, reader.rate, self._threads, target.comment)
-            stack.callback(video.close)
+            stack.push(lambda failure, *_: video.close(complete=not failure))
+            records = stack.enter_context(closing(BoundedExecutor(1)))
             encoder = stack.enter_context(closing(BoundedExecutor(1)))
             writers = stack.enter_context(closing(BoundedExecutor(self._threads)))
             frames = stack.enter_context(closing(BackgroundReader(reader.frames(), source.live)))
@@ -100,17 +112,17 @@ class Job:
             meter = stack.enter_context(bar(name, self.progress, total=reader.count, unit="frame"))
             dropped_before = self._dropped
 
-            def encode(frame: Frame, result: Result) -> None:
-                video.add(frame, result.overlay())
+            def encode(frame: VideoFrame, result: Result) -> None:
+                video.add(frame, self._video_overlay(result))
 
-            results = self._segment(((frame, frame.pixels) for frame in frames), source.live)
+            images = ((frame, frame.image) for frame in frames)
+            results = self._segment(images, smooth=self.smooth, read_ahead=not source.live)
             for index, (frame, result) in enumerate(results):
                 if isinstance(result, PidnetError):
                     raise SourceError(f"{source}: {result}") from result
                 if index == 0:
                     self._record_start(target)
-                if self.masks:
-                    writers.submit(self._write_mask, target, result, frame.number)
+                self._submit_files(writers, records, target, frame, result)
                 if self.overlay:
                     encoder.submit(encode, frame, result)
                 self._counts["frame"] += 1
@@ -120,20 +132,20 @@ class Job:
                 meter.update()
 
     def _segment(
-        self, inputs: Iterable[tuple[Item, Pixels]], live: bool = False
+        self, inputs: Iterable[tuple[Item, Frame]], **options: Any
     ) -> Iterator[tuple[Item, Result | PidnetError]]:
         """Yield each item with its result, or with the reason why its image was refused."""
         pending: deque[Item] = deque()
 
-        def pixels() -> Iterator[Pixels]:
+        def pixels() -> Iterator[Frame]:
             for item, image in inputs:
                 pending.append(item)
                 yield image
 
-        images, segmenter = pixels(), self.segmenter
+        images: Any = pixels()
         while True:
-            try:  # `stream` reads ahead, which would delay a live source
-                for result in map(segmenter.predict, images) if live else segmenter.stream(images):
+            try:
+                for result in self.segmenter.stream(images, roi=self.roi, **options):
                     yield pending.popleft(), result
                 return
             except (CheckError, SourceError):
@@ -142,9 +154,36 @@ class Job:
                 while pending:
                     yield pending.popleft(), error
 
-    def _write_mask(self, target: Target, result: Result, frame: int | None = None) -> None:
-        target.write_mask(result, frame)
-        self.outputs.write_legend()  # at once, so that a killed run leaves it too
+    def _submit_files(
+        self,
+        writers: BoundedExecutor,
+        records: BoundedExecutor,
+        target: Target,
+        frame: VideoFrame | None,
+        result: Result,
+    ) -> None:
+        """Start writing a frame's mask, an image's overlay, and then their line of JSON."""
+        number = None if frame is None else frame.number
+
+        def write() -> bytes:
+            if self.masks:
+                target.write_mask(result, number)
+                self.outputs.write_legend()  # at once, so that a killed run leaves it too
+            if self.overlay and frame is None:
+                target.write_overlay(result, self.legend)
+            mask = target.mask_file(number) if self.masks else None
+            return self.records.line(target.source, frame, result, mask) if self.records else b""
+
+        written = writers.submit(write)
+        if self.records:
+            records.submit(lambda: self.on_record(written.result()))
+
+    def _video_overlay(self, result: Result) -> Frame:
+        if self.legend or result.frame.format != "i420" or any(result.frame.origin):
+            return Frame.of(result.overlay(legend=self.legend))
+        from pidnet_deploy.imaging.blend import blend_i420  # Numba is slow to import
+
+        return blend_i420(result.frame, result.mask, np.array(result.card.palette, np.uint8), 0.5)
 
     def _record_start(self, target: Target) -> None:
         """Start the clock at the first mask, and list an input's files for the summary."""

@@ -16,7 +16,8 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin
 
 from pidnet_deploy.core.files import sha256, write_bytes
-from pidnet_deploy.imaging.images import Pixels, encode_image, palette_image, to_pixels
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.images import encode_image, palette_image, to_pixels
 from pidnet_deploy.prediction.sources import Source
 from pidnet_deploy.report import charts
 from pidnet_deploy.runtime.result import Result
@@ -46,6 +47,10 @@ class Target:
         """Return an image's mask, or a video's folder of masks."""
         return Path(f"{self.stem}{'.png' if self.source.kind == 'image' else '.masks'}")
 
+    def mask_file(self, frame: int | None) -> Path:
+        """Return the mask of an image, or of a video's frame."""
+        return self.mask if frame is None else self.mask / f"{frame:06}.png"
+
     @property
     def overlay(self) -> Path:
         """Return the overlay image or video."""
@@ -64,10 +69,10 @@ class Target:
         """Return the text that goes inside each file."""
         return f"{self.tag}, {self.legend_name}"
 
-    def read_image(self) -> Pixels:
+    def read_image(self, bits: int | None) -> Frame:
         """Decode an image. Its tag is computed now, before a camera can replace the file."""
         _ = self.tag
-        return to_pixels(self.source.location)
+        return Frame.of(to_pixels(self.source.location, bits))
 
     def may_overwrite(self) -> bool:
         """Say whether every existing file at these paths came from the same input and model."""
@@ -82,12 +87,12 @@ class Target:
         data = encode_image(
             image, "PNG", bits=8, compress_level=1, compress_type=zlib.Z_RLE, pnginfo=info
         )
-        write_bytes(self.mask if frame is None else self.mask / f"{frame:06}.png", data, sync=False)
+        write_bytes(self.mask_file(frame), data, sync=False)
 
-    def write_overlay(self, result: Result) -> None:
+    def write_overlay(self, result: Result, legend: bool) -> None:
         """Write the image with the mask's colours blended over it."""
         data = encode_image(
-            Image.fromarray(result.overlay()), "JPEG", quality=90, comment=self.comment
+            Image.fromarray(result.overlay(legend=legend)), "JPEG", quality=90, comment=self.comment
         )
         write_bytes(self.overlay, data, sync=False)
 
@@ -100,10 +105,11 @@ def is_output(file: Path) -> bool:
 class Outputs:
     """Names the files in an output folder, so that only a rerun's earlier results are replaced."""
 
-    def __init__(self, folder: Path, segmenter: Segmenter) -> None:
+    def __init__(self, folder: Path, segmenter: Segmenter, options: object = None) -> None:
+        """`options` holds whatever else changes the results."""
         self.folder, card = folder, segmenter.card
         used = segmenter.sha256, segmenter.precision, segmenter.size, card.classes, card.palette
-        self._model_hash = sha256(repr(used).encode())
+        self._model_hash = sha256(repr((used, segmenter.tile, segmenter.bits, options)).encode())
         self._legend_svg, self._legend_written = charts.legend(card, _make_tag("")), False
         names = chain(["legend.svg"], (f"legend-{n}.svg" for n in count(2)))
         paths = (folder / name for name in names)

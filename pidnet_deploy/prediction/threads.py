@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from queue import Empty, Queue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -80,13 +80,14 @@ class BoundedExecutor:
 
     def __init__(self, threads: int) -> None:
         self._pool, self._limit = ThreadPoolExecutor(threads, "pidnet-write"), 2 * threads
-        self._jobs: deque[Future[None]] = deque()
+        self._jobs: deque[Future[Any]] = deque()
 
-    def submit(self, job: Callable[..., None], *arguments: object) -> None:
+    def submit(self, job: Callable[..., Value], *arguments: object) -> Future[Value]:
         """Start a job."""
-        self._jobs.append(self._pool.submit(job, *arguments))
+        self._jobs.append(future := self._pool.submit(job, *arguments))
         if len(self._jobs) > self._limit:
             self._jobs.popleft().result()
+        return future
 
     def close(self) -> None:
         """Finish every job."""

@@ -20,10 +20,10 @@ def export_summary(path: Path, card: Card, logit_error: float | None) -> str:
     return "\n".join(filter(None, [*lines, card.notice()]))
 
 
-def engine_summary(path: Path, card: Card, *, calibrated: bool) -> str:
+def engine_summary(path: Path, card: Card, *, calibrated: bool, cpu: str | None = None) -> str:
     """Describe a CPU engine or a plan. `calibrated` says whether its build calibrated INT8."""
     if (plan := card.plan) is None:
-        return f"Wrote {path}, for processors like this one: {card.describe()}"
+        return f"Wrote {path}, for processors like {cpu or 'this one'}: {card.describe()}"
     lines = [
         f"Wrote {path} and {card_path(path).name}: {card.describe()}",
         f"Built by {plan.module} {plan.version} for {plan.target}.",

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.artifacts.card import Card, Precision, Shape, Size
+from pidnet_deploy.artifacts.card import ORIGINAL, Card, Precision, Shape, Size, SizeOption
 from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.imaging.reference import Logits
 
@@ -41,7 +41,7 @@ class Options:
     gpu: int | None  # None is the CPU
     precision: Precision | None
     threads: int
-    size: Size | None
+    size: SizeOption
     progress: bool
 
 
@@ -54,7 +54,8 @@ class CompiledModel:
     def __init__(self, card: Card, options: Options) -> None:
         self.card, self.options = card, options
         self.device = "cpu" if options.gpu is None else f"cuda:{options.gpu}"  # as in PyTorch
-        self.size = card.size or options.size
+        given = options.size or card.trained_size
+        self.size = card.size or (None if given == ORIGINAL else given)
         self.max_batch = card.batch
 
     def input_shape(self, shape: Shape) -> Shape:

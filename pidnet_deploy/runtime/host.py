@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -10,12 +9,12 @@ import numpy as np
 
 from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.core.workers import ThreadPool, Workers
-from pidnet_deploy.imaging.images import Mask, Pixels
 from pidnet_deploy.imaging.mask import decode_mask
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import Logits
-from pidnet_deploy.imaging.resize import resize_into
+from pidnet_deploy.imaging.resize import network_input, preprocess_into
 from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, PhaseTimer
-from pidnet_deploy.runtime.pipeline import Pending, Pipeline, SessionPool
+from pidnet_deploy.runtime.pipeline import Output, Pending, Pipeline, Request, SessionPool
 
 _MAX_IDLE_SESSIONS = 4
 _MAX_IDLE_PIXELS = 2**23  # of all idle sessions together, apart from the latest
@@ -59,21 +58,19 @@ class HostPipeline(Pipeline[HostModel]):
         self.max_in_flight = 4 if halves else 2  # each group has a batch, and the next one
         self._all = ThreadGroup(model, threads)
         self.groups, self._halves = [self._all, *halves], itertools.cycle(halves or [self._all])
+        self.workers = self._all.workers
         self.fork_locks = [lock for g in self.groups for lock in (g.lock, g.sessions.lock)]
 
-    def segment(self, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer | None) -> list[Mask]:
-        return self._segment(self._all, images, bgr, timer or PhaseTimer())
+    def segment(self, request: Request, timer: PhaseTimer | None) -> list[Output]:
+        return self._segment(self._all, request, timer or PhaseTimer())
 
-    def submit(self, images: Sequence[Pixels], bgr: bool, streaming: bool) -> Pending:
-        _, height, width = self.input_shape(images)
+    def submit(self, request: Request, streaming: bool) -> Pending:
+        _, height, width = self.input_shape(request)
         small = height * width <= _MAX_PIXELS_SIDE_BY_SIDE
         group = next(self._halves) if streaming and small else self._all
         thread = _lasting_thread if self.model.needs_lasting_thread else group.background
-        task = thread.submit(self._segment, group, images, bgr, PhaseTimer())
+        task = thread.submit(self._segment, group, request, PhaseTimer())
         return Pending(task.run_or_wait, task.cancel)
-
-    def logits(self, image: Pixels, bgr: bool) -> Logits:
-        return self._all.run(self._preprocess([image], bgr, self._all.workers), PhaseTimer())[0]
 
     def close(self) -> None:
         for group in self.groups:
@@ -82,26 +79,26 @@ class HostPipeline(Pipeline[HostModel]):
             group.workers.close()
         self.model.close()
 
-    def _segment(
-        self, group: ThreadGroup, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer
-    ) -> list[Mask]:
-        batch = self._preprocess(images, bgr, group.workers)
+    def _segment(self, group: ThreadGroup, request: Request, timer: PhaseTimer) -> list[Output]:
+        placements, aligned, workers = request.placements, self.card.align_corners, group.workers
+        batch = self._preprocess(request, placements, workers)
         timer.mark("preprocess")
         logits = group.run(batch, timer)
         timer.mark("network")
-        masks = [
-            decode_mask(scores, image.shape[:2], self.card.align_corners, group.workers)
-            for image, scores in zip(images, logits, strict=False)
-        ]
+        outputs = []
+        for scores, placement in zip(logits, placements, strict=False):
+            mask = decode_mask(scores, placement, aligned, workers) if request.masks else None
+            # A result that is kept must not keep its whole batch's logits.
+            outputs.append(Output(mask, scores.copy("K") if len(logits) > 1 else scores, placement))
         timer.mark("mask")
-        return masks
+        return outputs
 
-    def _preprocess(self, images: Sequence[Pixels], bgr: bool, workers: Workers) -> Batch:
-        shape = (*self.input_shape(images), 3)
-        if not bgr and shape == (1, *images[0].shape):
-            return images[0][None]
-        batch = np.empty(shape, np.uint8)
-        batch[len(images) :] = 0
-        for image, slot in zip(images, batch, strict=False):
-            resize_into(image, slot, bgr, workers)
+    def _preprocess(self, request: Request, placements: list[Placement], workers: Workers) -> Batch:
+        shape, frames = self.input_shape(request), request.frames
+        if shape[0] == 1:
+            return network_input(frames[0], placements[0], workers)[None]
+        batch = np.empty((*shape, 3), np.uint8)
+        batch[len(frames) :] = 0
+        for frame, placement, slot in zip(frames, placements, batch, strict=False):
+            preprocess_into(frame, placement, slot, workers)
         return batch

@@ -1,4 +1,4 @@
-"""Opening whatever the user names: a plan, an ONNX file, a checkpoint or a weights name."""
+"""Opening whatever the user names: an engine, a checkpoint or a weights name."""
 
 from __future__ import annotations
 
@@ -19,9 +19,15 @@ from pidnet_deploy.models.named import Source
 if TYPE_CHECKING:
     import onnx
 
+    from pidnet_deploy.compiler.cpu.engine_file import CpuEngine
     from pidnet_deploy.models.network import Network
 
-_SUFFIXES: dict[str, Kind] = {".onnx": "ONNX file", ".plan": "plan", ".engine": "plan"}
+_SUFFIXES: dict[str, Kind] = {
+    ".onnx": "ONNX file",
+    ".plan": "plan",
+    ".engine": "plan",
+    ".cpu": "CPU engine",
+}
 
 
 class ModelFile:
@@ -32,11 +38,6 @@ class ModelFile:
         self.path = source.file or Path(source.weights.name)
         # Only a damaged file is judged by its name, so that its error is about what it should be.
         self.kind = sniff(source.data) or _SUFFIXES.get(self.path.suffix.lower(), "checkpoint")
-        if self.kind == "CPU engine":
-            raise PidnetError(
-                f"{self.path} is a CPU engine, for the C++ library; pass its ONNX file, which the"
-                " native backend runs with the same kernels"
-            )
         if self.kind in ("image", "saved baseline"):
             raise PidnetError(f"{self.path} is not a plan, an ONNX file or a checkpoint")
 
@@ -57,6 +58,13 @@ class ModelFile:
         return card
 
     @cached_property
+    def cpu_engine(self) -> CpuEngine:
+        """Return a CPU engine, with its code loaded."""
+        from pidnet_deploy.compiler.cpu.engine_file import CpuEngine
+
+        return CpuEngine(self.source.data, self.path)
+
+    @cached_property
     def network(self) -> tuple[onnx.ModelProto, Card]:
         """Return the graph from the image to the logits, and its card."""
         from pidnet_deploy.artifacts.onnx_file import cut_at_logits, parse_model
@@ -73,6 +81,8 @@ class ModelFile:
         """Return the file's precision. A checkpoint counts as FP32 however it is stored."""
         if self.kind == "checkpoint":
             return "fp32"
+        if self.kind == "CPU engine":
+            return self.cpu_engine.card.precision
         return (self.plan_card if self.kind == "plan" else self.network[1]).precision
 
     def _converted(self) -> bytes:
@@ -85,7 +95,7 @@ class ModelFile:
             from pidnet_deploy.runtime.torch_settings import plain_torch, settings_lock
 
             with settings_lock, plain_torch(None):
-                card = replace(self.module.card, size=None, batch=None)
+                card = replace(self.module.card.exported(None), batch=None)
                 data = network_graph(self.module, card).SerializeToString()
             cache.save(entry, data)
         return data

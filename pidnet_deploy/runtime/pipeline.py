@@ -14,8 +14,10 @@ import numpy as np
 from pidnet_deploy.artifacts.card import Shape, Size
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.limits import check_size
-from pidnet_deploy.core.workers import at_fork
-from pidnet_deploy.imaging.images import Mask, Pixels, to_pixels
+from pidnet_deploy.core.workers import Workers, at_fork
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.images import Pixels
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import Logits
 from pidnet_deploy.runtime.base import CompiledModel, PhaseTimer
 
@@ -59,17 +61,42 @@ class SessionPool(Generic[Key, Session]):
             self.idle = []  # a new list, as this may be a signal handler that interrupts `take`
 
 
+class Output(NamedTuple):
+    """What the network gave for one frame."""
+
+    mask: Any  # where the frame is, or None if none was asked for
+    logits: Any  # (classes, height, width), which `numpy.asarray` brings to the host
+    placement: Placement
+
+
 class Pending(NamedTuple):
     """A batch in flight. Call one of the two functions, once."""
 
-    result: Callable[[], list[Any]]
+    result: Callable[[], list[Output]]
     cancel: Callable[[], object]
+
+
+class Request(NamedTuple):
+    """One batch. Its frames have one size, unless `size` is given."""
+
+    frames: Sequence[Frame]
+    size: Size | None  # of the network's input
+    masks: bool = True  # or else only logits, in host memory and not checked for NaN
+    scaled: bool = True  # or else frames keep their size, as tiles do
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Return where each frame lies in the network's input."""
+        if self.scaled:
+            return [Placement.fit(frame.size, self.size) for frame in self.frames]
+        return [Placement(f.size, f.size, self.size or f.size) for f in self.frames]
 
 
 class Pipeline(ABC, Generic[Model]):
     """Images in, masks out. Any number of threads may call one pipeline."""
 
     max_in_flight: int  # batches that `Segmenter.stream` has submitted and not yet collected
+    workers: Workers  # for kernels on the host
 
     def __init__(self, model: Model) -> None:
         self.model, self.card = model, model.card
@@ -77,40 +104,40 @@ class Pipeline(ABC, Generic[Model]):
         with _registry_lock:
             _registry.add(self)
 
-    def input_shape(self, images: Sequence[Pixels]) -> Shape:
-        """Return the batch size, height and width at which the network runs on `images`."""
-        height, width = self.model.size or images[0].shape[:2]
-        shape = self.model.input_shape((len(images), height, width))
+    def input_shape(self, request: Request) -> Shape:
+        """Return the batch size, height and width at which the network runs."""
+        height, width = request.size or request.frames[0].size
+        shape = self.model.input_shape((len(request.frames), height, width))
         check_size(height, width, "the network's input", shape[0])
         return shape
 
-    def accept(self, image: Any) -> Pixels:
-        """Validate what the user passed, and convert it to the form that `segment` takes."""
-        if hasattr(image, "__cuda_array_interface__"):
-            raise PidnetError(
-                f"the image is on a GPU, and the {self.model.backend} backend reads host memory"
-            )
-        return to_pixels(image)
+    def accept_gpu_array(self, image: Any, is_yuv: bool) -> Any:
+        """Validate another library's array in device memory."""
+        raise PidnetError(
+            f"the image is on a GPU, and the {self.model.backend} backend reads host memory"
+        )
 
-    def buffer(self, size: Size) -> Pixels:
-        """Return a new image array, in the memory that this pipeline reads fastest."""
-        return np.empty((*size, 3), np.uint8)
+    def buffer(self, shape: tuple[int, ...]) -> Pixels:
+        """Return a new array, in the memory that this pipeline reads fastest."""
+        return np.empty(shape, np.uint8)
 
-    def snapshot(self, image: Pixels, batched: bool) -> Pixels:
-        """Copy an image that its owner may overwrite. Unless `batched`, `submit` comes next."""
-        return image.copy()
+    def snapshot(self, frame: Frame, batched: bool) -> Frame:
+        """Copy a frame that its owner may overwrite. Unless `batched`, `submit` comes next."""
+        return frame.with_planes(np.ndarray.copy)
+
+    def decode(self, frame: Frame, logits: Logits, placement: Placement) -> Any:
+        """Return the mask of logits that are on the host, where the frame is."""
+        from pidnet_deploy.imaging.mask import decode_mask
+
+        return decode_mask(logits, placement, self.card.align_corners, self.workers)
 
     @abstractmethod
-    def segment(self, images: Sequence[Pixels], bgr: bool, timer: PhaseTimer | None) -> list[Mask]:
-        """Run one batch. Its images have one size, unless the model has a size of its own."""
+    def segment(self, request: Request, timer: PhaseTimer | None) -> list[Output]:
+        """Run one batch."""
 
     @abstractmethod
-    def submit(self, images: Sequence[Pixels], bgr: bool, streaming: bool) -> Pending:
+    def submit(self, request: Request, streaming: bool) -> Pending:
         """Start `segment`, and return. When `streaming`, throughput matters more than latency."""
-
-    @abstractmethod
-    def logits(self, image: Pixels, bgr: bool) -> Logits:
-        """Return one image's (classes, height, width) logits, in host memory."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,27 +1,33 @@
 """`Segmenter`, the public interface for running a model."""
 
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from pidnet_deploy.artifacts.card import Card, Precision, Size
+from pidnet_deploy.artifacts.card import ORIGINAL, Card, Precision, Size, SizeOption
 from pidnet_deploy.artifacts.classes import ClassList, rename_classes
 from pidnet_deploy.core.errors import CheckError, PidnetError
 from pidnet_deploy.core.files import PathLike
-from pidnet_deploy.core.limits import MAX_BATCH, MAX_PIXELS, checked_size
+from pidnet_deploy.core.limits import MAX_BATCH, checked_size
+from pidnet_deploy.imaging.bit_depth import check_bits
+from pidnet_deploy.imaging.frames import Format, Frame, Matrix, Roi
 from pidnet_deploy.imaging.images import ImageLike, Pixels
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import NOT_FINITE, Logits
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.runtime.base import HostModel, PhaseTimer
+from pidnet_deploy.runtime.batching import group, overlap
 from pidnet_deploy.runtime.gpu.driver import FORKED, lost_in_fork
+from pidnet_deploy.runtime.inputs import FrameOptions
 from pidnet_deploy.runtime.model_file import ModelFile
-from pidnet_deploy.runtime.pipeline import CLOSED, Pending, Pipeline
+from pidnet_deploy.runtime.pipeline import CLOSED, Output, Pipeline, Request
 from pidnet_deploy.runtime.result import Result, sample_rows
 from pidnet_deploy.runtime.select import compile_model
+from pidnet_deploy.runtime.smoothing import Smoother
+from pidnet_deploy.runtime.tiles import tile_size, tiled_logits
 
 
 class Segmenter:
@@ -33,7 +39,10 @@ class Segmenter:
         device: "cpu", "cuda" or "cuda:N".
         precision: The arithmetic to use. It is an error if no backend offers it.
         threads: By default every core that the process may use.
-        size: For a checkpoint or a dynamic file, a (height, width) to resize images to.
+        size: For a checkpoint or a dynamic file, the network's (height, width), or "original" for
+            each image's own. By default the size that the weights were trained at, if it is known.
+        tile: Keep each image's scale, and run it as overlapping tiles of the network's size.
+        bits: The depth of the data in 16-bit files and arrays, from 8 to 16.
         variant: Chooses among named weights.
         classes: The class names, a file of them, or the name of a built-in list.
         progress: Show a bar on stderr while weights download or GPU kernels compile.
@@ -49,11 +58,18 @@ class Segmenter:
         device: str | int | None = None,
         precision: Precision | None = None,
         threads: int | None = None,
-        size: Size | None = None,
+        size: SizeOption = None,
+        tile: bool = False,
+        bits: int | None = None,
         variant: str | None = None,
         classes: ClassList | None = None,
         progress: bool = False,
     ) -> None:
+        check_bits(bits)
+        if not isinstance(tile, bool):
+            raise PidnetError(f"tile is True or False, not {tile!r}; size sets the tiles' size")
+        if tile and isinstance(size, str):
+            raise PidnetError("tiles keep the image's scale already; give their size, or none")
         file = ModelFile(locate(model, variant, progress=progress))
         compiled = compile_model(file, backend, device, precision, threads, size, progress)
         self.kind, self.path = file.kind, file.path
@@ -63,6 +79,9 @@ class Segmenter:
         self.device: str = compiled.device
         self.precision: Precision = compiled.precision
         self.size: Size | None = compiled.size
+        self.tile, self.bits = tile, bits
+        if tile and not size:
+            self.size = tile_size(self.card)
         # What unpickling needs, perhaps in another working directory and with other cores.
         self._location = model if file.source.weights.path is None else file.path.absolute()
         self._variant, self._given_threads = variant, threads
@@ -74,37 +93,91 @@ class Segmenter:
         return self.card.classes
 
     def predict(
-        self, image: ImageLike, *, bgr: bool = False, timer: PhaseTimer | None = None
+        self,
+        image: ImageLike,
+        *,
+        bgr: bool = False,
+        format: Format | None = None,
+        matrix: Matrix | None = None,
+        full_range: bool = False,
+        roi: Roi | None = None,
+        timer: PhaseTimer | None = None,
     ) -> Result:
-        """Segment a path, a PIL image or a uint8 array. `bgr` is for OpenCV's arrays."""
+        """Segment a path, a PIL image or an array.
+
+        Args:
+            image: An array is uint8, or uint16 if this Segmenter has `bits`.
+            bgr: For OpenCV's arrays; the same as `format="bgr"`.
+            format: "rgb", "bgr", "nv12", "yuyv" or "i420".
+            matrix: A YUV frame's colour matrix: "bt601" (the default), "bt709" or "bt2020".
+            full_range: Whether its values span 0 to 255, and not Y 16 to 235.
+            roi: (x, y, width, height). The result is that of the image cropped to this.
+            timer: Gets the time of each phase.
+        """
         pipeline = self._live_pipeline()
-        pixels = self._accept(image, bgr)
-        rows = sample_rows(pixels) if isinstance(pixels, np.ndarray) else None
-        return Result(pipeline.segment([pixels], bgr, timer)[0], pixels, self.card, bgr, rows)
+        options = FrameOptions.of(bgr, format, matrix, full_range, roi)
+        frame = options.read(image, self.bits, pipeline)
+        rows = None if frame.on_gpu else sample_rows(frame)
+        if self.tile:
+            output = self._decoded(frame, self._tiled(frame))
+        else:
+            [output] = pipeline.segment(Request([frame], self.size), timer)
+        return Result(*output, frame, self.card, rows)
 
-    def predict_batch(self, images: Iterable[ImageLike], *, bgr: bool = False) -> list[Result]:
-        """Segment several images, in as few calls of the network as the engine allows."""
+    def predict_batch(self, images: Iterable[ImageLike], **options: Any) -> list[Result]:
+        """Segment several images, in as few calls of the network as the engine allows.
+
+        The options are those of `predict`.
+        """
         max_batch = self._live_pipeline().model.max_batch or MAX_BATCH
-        return list(self._run(images, bgr, max_batch, streaming=False))
+        return list(self._results(images, FrameOptions.of(**options), max_batch, None, False))
 
-    def stream(self, frames: Iterable[ImageLike], *, bgr: bool = False) -> Iterator[Result]:
+    def stream(
+        self,
+        frames: Iterable[ImageLike],
+        *,
+        smooth: bool | float = False,
+        read_ahead: bool = True,
+        **options: Any,
+    ) -> Iterator[Result]:
         """Yield a result for each frame, in order, with the work on neighbours overlapped.
 
-        This reads a few frames ahead, and the source may reuse its array. If the source fails, or
-        a frame is refused, the results of all earlier frames come first.
+        The source may reuse its array. If it fails, or a frame is refused, the results of all
+        earlier frames come first.
+
+        Args:
+            frames: Images, as for `predict`.
+            smooth: Lessens flicker in video. A number is the most that a logit is moved.
+            read_ahead: If false, each result comes before the next frame is read.
+            options: Those of `predict`.
         """
-        return self._run(frames, bgr, self._live_pipeline().card.batch or 1, streaming=True)
+        max_batch = (self._live_pipeline().card.batch or 1) if read_ahead else None
+        smoother = None if smooth is False or smooth is None else Smoother(smooth)
+        return self._results(frames, FrameOptions.of(**options), max_batch, smoother, read_ahead)
 
-    def logits(self, image: ImageLike, *, bgr: bool = False) -> Logits:
-        """Return (classes, height, width) scores, at the input's size over `card.output_stride`."""
-        logits = self._live_pipeline().logits(self._accept(image, bgr), bgr)
-        if not np.isfinite(logits).all():
+    def logits(self, image: ImageLike, **options: Any) -> Logits:
+        """Return `predict(image, **options).logits`, without making the mask."""
+        _, logits, placement = self.logits_at(image, self.size, **options)
+        height, width = self.card.logits_size(placement.content)
+        return logits[:, :height, :width]
+
+    def logits_at(self, image: ImageLike, size: Size | None, **options: Any) -> Output:
+        """Run a dynamic model at another size. Return all its logits, and the image's place."""
+        pipeline = self._live_pipeline()
+        frame = FrameOptions.of(**options).read(image, self.bits, pipeline)
+        request = Request([frame], size, masks=False)
+        output = self._tiled(frame) if self.tile else pipeline.segment(request, None)[0]
+        if not np.isfinite(output.logits).all():
             raise CheckError(NOT_FINITE)
-        return logits
+        return output
 
-    def buffer(self, height: int, width: int) -> Pixels:
-        """Return an image array to fill. It is pinned where that saves the engine a copy."""
-        return self._live_pipeline().buffer(checked_size((height, width)))
+    def buffer(self, height: int, width: int, format: Format = "rgb") -> Pixels:
+        """Return an array to fill with a frame. It is pinned where that saves the engine a copy."""
+        height, width = checked_size((height, width))
+        planar = height * 3 // 2, width
+        shapes = {"nv12": planar, "i420": planar, "yuyv": (height, width, 2)}
+        shape = shapes.get(FrameOptions.of(format=format).format, (height, width, 3))
+        return self._live_pipeline().buffer(shape)
 
     def close(self) -> None:
         """Release threads and memory. Results stay valid, and calls in progress finish or raise."""
@@ -129,8 +202,8 @@ class Segmenter:
         source = locate(self._location, self._variant)
         if source.weights.sha256 != self.sha256:
             raise PidnetError(f"{self._location} has changed since this Segmenter opened it")
-        options = self.backend, self.device, self.precision, self._given_threads, self.size
-        self._start(compile_model(ModelFile(source), *options))
+        options = self.backend, self.device, self.precision, self._given_threads
+        self._start(compile_model(ModelFile(source), *options, self.size or ORIGINAL))
 
     def __repr__(self) -> str:
         return f"<Segmenter {self.path}: {self.backend} on {self.device}, {self.precision}>"
@@ -138,7 +211,7 @@ class Segmenter:
     def _start(self, model: Any) -> None:
         self.threads: int = model.options.threads
         if isinstance(model, HostModel):
-            from pidnet_deploy.runtime.host import HostPipeline  # Numba is slow to import
+            from pidnet_deploy.runtime.host import HostPipeline  # LLVM is slow to import
 
             self._pipeline = HostPipeline(model)
         else:
@@ -154,65 +227,59 @@ class Segmenter:
             raise PidnetError(FORKED)
         return pipeline
 
-    def _accept(self, image: ImageLike, bgr: bool) -> Pixels:
-        if bgr and (isinstance(image, str | os.PathLike) or hasattr(image, "getbands")):
-            raise PidnetError("bgr=True is for arrays; files and PIL images are always RGB")
-        return self._live_pipeline().accept(image)
+    def _tiled(self, frame: Frame) -> Output:
+        """Return a frame's logits at its own scale, and no mask."""
+        assert self.size
+        max_batch = self._live_pipeline().card.batch or 1
 
-    def _run(
-        self, frames: Iterable[ImageLike], bgr: bool, max_batch: int, *, streaming: bool
+        def run(tiles: Iterable[Frame]) -> Iterator[Logits]:
+            batches = group(tiles, self.size, max_batch)
+            requests = (Request(batch, self.size, masks=False, scaled=False) for batch in batches)
+            return (output.logits for _, output in overlap(self._live_pipeline, requests, True))
+
+        logits = tiled_logits(frame, self.size, self.card, run)
+        return Output(None, logits, Placement.fit(frame.size, None))
+
+    def _decoded(self, frame: Frame, output: Output) -> Output:
+        _, logits, placement = output
+        return output._replace(mask=self._live_pipeline().decode(frame, logits, placement))
+
+    def _results(
+        self,
+        images: Iterable[ImageLike],
+        options: FrameOptions,
+        max_batch: int | None,
+        smoother: Smoother | None,
+        streaming: bool,
     ) -> Iterator[Result]:
-        single = isinstance(frames, str) or getattr(frames, "ndim", 4) != 4
-        if single or not (isinstance(frames, Iterable) or hasattr(frames, "__getitem__")):
+        """With no `max_batch`, run one frame at a time."""
+        axes = {"nv12": 3, "i420": 3}.get(options.format, 4)  # of an array of frames
+        single = isinstance(images, str) or getattr(images, "ndim", axes) != axes
+        if single or not (isinstance(images, Iterable) or hasattr(images, "__getitem__")):
             raise PidnetError("pass a list or an iterator of images; use predict() for just one")
-        in_flight: deque[tuple[list[Pixels], Pending]] = deque()
 
-        def collect_oldest() -> list[Result]:
-            images, pending = in_flight.popleft()
-            pairs = zip(pending.result(), images, strict=True)
-            return [Result(mask, image, self.card, bgr) for mask, image in pairs]
+        def read(image: ImageLike) -> Frame:
+            pipeline = self._live_pipeline()
+            frame = options.read(image, self.bits, pipeline)
+            if isinstance(image, Frame | str | os.PathLike):  # which nobody will overwrite
+                return frame
+            return pipeline.snapshot(frame, (max_batch or 1) > 1 and not self.tile)
 
-        max_in_flight = self._live_pipeline().max_in_flight
-        batches, failure = self._batches(frames, bgr, max_batch), None
-        try:
-            while True:
-                try:
-                    if (images := next(batches, None)) is None:
-                        break
-                    in_flight.append((images, self._live_pipeline().submit(images, bgr, streaming)))
-                except Exception as error:
-                    failure = error
-                    break
-                if len(in_flight) == max_in_flight:
-                    yield from collect_oldest()
-            while in_flight:
-                yield from collect_oldest()
-            if failure:
-                raise failure
-        finally:  # the caller may have stopped early
-            for _, pending in in_flight:
-                with suppress(PidnetError):
-                    pending.cancel()
-
-    def _batches(
-        self, frames: Iterable[ImageLike], bgr: bool, max_batch: int
-    ) -> Iterator[list[Pixels]]:
-        """Group neighbouring frames that the network can take in one call."""
-        batch: list[Pixels] = []
-        try:
-            for frame in frames:
-                image = self._live_pipeline().snapshot(self._accept(frame, bgr), max_batch > 1)
-                if batch and not self.size and image.shape != batch[0].shape:
-                    yield batch
-                    batch = []
-                batch.append(image)
-                height, width = self.size or image.shape[:2]
-                if len(batch) >= min(max_batch, MAX_PIXELS // (height * width)):
-                    yield batch
-                    batch = []
-        except Exception:
-            if batch:
-                yield batch
-            raise
-        if batch:
-            yield batch
+        frames, masks = map(read, images), smoother is None
+        requests = (
+            Request(batch, self.size, masks) for batch in group(frames, self.size, max_batch or 1)
+        )
+        outputs: Generator[tuple[Frame, Output], None, None]
+        if self.tile:
+            outputs = ((frame, self._tiled(frame)) for frame in frames)
+        elif max_batch is None:
+            outputs = ((r.frames[0], self._live_pipeline().segment(r, None)[0]) for r in requests)
+        else:
+            outputs = overlap(self._live_pipeline, requests, streaming)
+        with closing(outputs):
+            for frame, output in outputs:
+                if smoother:
+                    output = output._replace(logits=smoother.add(output.logits, output.placement))
+                if output.mask is None:
+                    output = self._decoded(frame, output)
+                yield Result(*output, frame, self.card)

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import get_args
 
-from pidnet_deploy.artifacts.card import Precision, Size, format_size
+from pidnet_deploy.artifacts.card import ORIGINAL, Precision, SizeOption, format_size
 from pidnet_deploy.artifacts.plan import source_of
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.core.devices import parse_device
@@ -49,7 +49,7 @@ REGISTRY = (  # fastest first
     Backend("cuda", True, _GRAPHS, _FLOATS, ("torch", "triton"), "cuda", "CudaModel"),
     Backend("onnxruntime", True, _GRAPHS, ("fp32", "fp16"), ("onnxruntime",), "gpu", _ORT),
     Backend("torch", True, ("checkpoint",), ("fp32",), ("torch",), "export", "TorchModel"),
-    Backend("native", False, _GRAPHS, ("fp32", "int8"), (), "cpu", "NativeModel"),
+    Backend("native", False, (*_GRAPHS, "CPU engine"), ("fp32", "int8"), (), "cpu", "NativeModel"),
     Backend("openvino", False, _GRAPHS, _ALL, ("openvino",), "cpu", "OpenVinoModel"),
     Backend("onnxruntime", False, _GRAPHS, ("fp32", "int8"), ("onnxruntime",), "cpu", _ORT),
     Backend("torch", False, ("checkpoint",), ("fp32",), ("torch",), "export", "TorchModel"),
@@ -67,14 +67,14 @@ def compile_model(
     device: str | int | None = None,
     precision: Precision | None = None,
     threads: int | None = None,
-    size: Size | None = None,
+    size: SizeOption = None,
     progress: bool = False,
 ) -> CompiledModel:
     """Compile a file with the fastest backend that meets the options, or say why none does."""
     check_choice("backend", backend or BACKENDS[0], BACKENDS)
     check_choice("precision", precision or "fp32", _ALL)
     check_threads(threads)
-    if size is not None:
+    if size is not None and not (isinstance(size, str) and size == ORIGINAL):
         size = checked_size(size)
     stored = file.precision  # also validates the file, so that its errors come first
     if precision not in (None, stored) and "int8" in (precision, stored):
@@ -103,7 +103,8 @@ def compile_model(
             f" {model.precision.upper()}, not {str(precision).upper()}"
         )
     elif size and model.size and size != model.size:
-        problem = f"{file.path} is fixed at {format_size(model.size)}; export it at that size"
+        advice = "with --size dynamic, or use tiles" if size == ORIGINAL else "at that size"
+        problem = f"{file.path} is fixed at {format_size(model.size)}; export it {advice}"
     if problem:
         model.close()
         raise PidnetError(problem)
@@ -173,7 +174,7 @@ def _computes_in(candidate: Backend, precision: Precision) -> bool:
 
 
 def _cpu_has(*features: str) -> bool:
-    from pidnet_deploy.compiler.cpu.target import host
+    from pidnet_deploy.codegen.target import host
 
     return any(map(host().has, features))
 

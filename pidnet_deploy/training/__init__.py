@@ -33,6 +33,7 @@ def train(
     void: VoidList = (),
     mask_orientation: Orientation | None = None,
     data_format: FormatName | None = None,
+    bits: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -50,6 +51,7 @@ def train(
         weights: A checkpoint or a weights name to start from.
         classes: A file that names the classes. By default the data's own, or its masks' ids.
         void: Ids, colours or class names that mean no label.
+        bits: The depth of the data in 16-bit images.
         mask_orientation: How masks fit photos that have an EXIF orientation.
         data_format: Chooses where a folder holds two formats.
         epochs: In place of the recipe's, as are `batch_size` and `seed`.
@@ -61,7 +63,7 @@ def train(
     resolved = resolve_recipe(recipe, **settings, epochs=epochs, batch_size=batch_size, seed=seed)
     if resolved.classes:  # a fault in them need not wait for torch
         read_classes(resolved.classes)
-    stated = DataOptions(resolved.classes, void, mask_orientation, data_format)
+    stated = DataOptions(resolved.classes, void, mask_orientation, data_format, bits)
     require("torch", "train")
     require("safetensors", "train")
     from pidnet_deploy.training.loop import run

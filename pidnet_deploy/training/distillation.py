@@ -12,7 +12,9 @@ from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.labels import LabelReader, read_sample
-from pidnet_deploy.imaging.resize import resize_into
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.placement import Placement
+from pidnet_deploy.imaging.resize import network_input
 from pidnet_deploy.models.fusion import fuse
 from pidnet_deploy.models.network import Network, normalise
 from pidnet_deploy.training.augment import Example, augment
@@ -23,7 +25,7 @@ from pidnet_deploy.training.tasks import Objective
 
 
 class Distillation(Objective):
-    """Images are resized to `size` first. With a `reader`, their labels are learned from too."""
+    """Images are first resized to fit `size`. With a `reader`, labels are learned from too."""
 
     min_muon_width = 16  # a pruned network's hidden convs may be this narrow
 
@@ -75,12 +77,11 @@ class Distillation(Objective):
 
     def _example(self, index: int) -> Example:
         image, labels = read_sample(self._samples[index], self._reader)
+        frame = Frame.of(image)
+        size = Placement.fit(frame.size, self._size).content
         if labels is None:
-            labels = np.zeros(self._size, np.int16)
-        if labels.shape != self._size:
-            resized = Image.fromarray(labels).resize(self._size[::-1], Image.Resampling.NEAREST)
+            labels = np.zeros(size, np.int16)
+        if labels.shape != size:
+            resized = Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST)
             labels = np.asarray(resized, np.int16)
-        if image.shape[:2] != self._size:
-            image, original = np.empty((*self._size, 3), np.uint8), image
-            resize_into(original, image, False, Workers(1))
-        return Example(image, labels)
+        return Example(network_input(frame, Placement(frame.size, size, size), Workers(1)), labels)

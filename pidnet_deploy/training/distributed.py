@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from pidnet_deploy.compiler.cpu.target import host
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.core.devices import parse_device
 from pidnet_deploy.core.errors import PidnetError
 

@@ -1,7 +1,6 @@
 """The training tasks. Each has its data, network, loss and validation metric."""
 
 import logging
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,13 +23,15 @@ from pidnet_deploy.data.reader import training_splits
 from pidnet_deploy.data.stats import check_no_overlap
 from pidnet_deploy.data.summary import Survey
 from pidnet_deploy.evaluation.confusion import Confusion
+from pidnet_deploy.imaging.blend import blend
+from pidnet_deploy.imaging.frames import Frame
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 from pidnet_deploy.imaging.mask import decode_mask
-from pidnet_deploy.imaging.resize import resize_into
+from pidnet_deploy.imaging.placement import Placement
+from pidnet_deploy.imaging.resize import network_input
 from pidnet_deploy.models.architecture import Variant
 from pidnet_deploy.models.network import normalise
 from pidnet_deploy.report.data import format_data
-from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.training.augment import Example, augment, centre_crop, classifier_crop
 from pidnet_deploy.training.losses import feature_distillation_loss, losses
 from pidnet_deploy.training.recipe import Recipe
@@ -130,8 +131,7 @@ class Segmentation(Task):
         self._rare = seen.rare_classes
         self._teacher = None
         if recipe.teacher:
-            images = [sample.image for sample in self._train]
-            self._teacher = Teacher(recipe.teacher, images, seen.contents, device, progress)
+            self._teacher = Teacher(recipe.teacher, self._train, seen.contents, device, progress)
         teacher = self._teacher.identity if self._teacher else ""
         self.contents = sha256((seen.contents + held.contents + teacher).encode())
         self.card = variant.card(
@@ -167,7 +167,7 @@ class Segmentation(Task):
         features = self._teacher[index] if self._teacher else None
         image, labels = self._reader.read_pair(self._train[index])
         # Objects are learned at the size that they have once their image is resized for the model.
-        scale = 1 if self._recipe.crop else math.sqrt(math.prod(self._size) / labels.size)
+        scale = 1 if self._recipe.crop else min(np.divide(self._size, labels.shape).tolist())
         return Example(image, labels, features, scale)
 
     def outputs(self, model: Any, pixels: Tensor) -> Any:
@@ -187,21 +187,20 @@ class Segmentation(Task):
     def validate(self, model: nn.Module, images: range, device: str) -> tuple[Tensor, list[Pixels]]:
         confusion, pictures, workers = Confusion(len(self.classes)), [], Workers(1)
         shown = images[:: max(len(images) // _SAMPLES, 1)][:_SAMPLES]
+        palette = np.array(self.card.palette, np.uint8)
         for index in images:
             image, labels = self._reader.read_pair(self._validation[index])
-            resized = np.empty((*self._size, 3), np.uint8)  # as the exported model gets it
-            resize_into(image, resized, False, workers)
-            pixels = torch.tensor(resized, device=device)[None]
+            frame = Frame.of(image)
+            placement = Placement.fit(frame.size, self._size)  # as the exported model gets it
+            pixels = torch.tensor(network_input(frame, placement, workers), device=device)[None]
             logits = model(normalise(pixels, self.card, channels_last=True))[0].cpu().numpy()
             logits = np.nan_to_num(logits)  # early averaged weights can overflow
-            mask = decode_mask(
-                logits, (image.shape[0], image.shape[1]), self.card.align_corners, workers
-            )
+            mask = decode_mask(logits, placement, self.card.align_corners, workers)
             confusion.add(labels, mask)
             if index in shown:
-                truth = Result(labels.clip(0).astype(np.uint8), image, self.card).overlay()
+                truth = blend(image, labels.clip(0).astype(np.uint8), palette, 0.5)
                 truth[labels < 0] = 0
-                pictures.append(np.hstack([image, truth, Result(mask, image, self.card).overlay()]))
+                pictures.append(np.hstack([image, truth, blend(image, mask, palette, 0.5)]))
         return torch.from_numpy(confusion.counts), pictures
 
     def score(self, counts: Tensor) -> float:

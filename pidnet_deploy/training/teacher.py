@@ -20,7 +20,7 @@ from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, require, summary
 from pidnet_deploy.core.files import atomic_writer, sha256
 from pidnet_deploy.core.progress import bar
-from pidnet_deploy.imaging.images import to_pixels
+from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.models.network import normalise
 from pidnet_deploy.training.distributed import has_bf16
 
@@ -36,14 +36,14 @@ class Teacher:
     """The cached feature map of each image, by its index."""
 
     def __init__(
-        self, name: str, images: Sequence[Path], data: str, device: str, progress: bool
+        self, name: str, images: Sequence[Sample], data: str, device: str, progress: bool
     ) -> None:
         self.identity = _identity(name)
         key = repr((self.identity, data, CHANNELS, _PATCHES))
         self._folder = cache.folder() / "teachers" / sha256(key.encode())[:32]
         model = once(lambda: _load(name).to(device))
 
-        def features(image: Path) -> Tensor:
+        def features(image: Sample) -> Tensor:
             return _features(model(), image, device)
 
         some = images[:: -(-len(images) // _IMAGES_FOR_COMPONENTS)]
@@ -88,8 +88,8 @@ def _load(name: str) -> Any:
     return model.eval()
 
 
-def _features(model: Any, image: Path, device: str) -> Tensor:
-    pixels = torch.tensor(to_pixels(image), device=device)[None]
+def _features(model: Any, image: Sample, device: str) -> Tensor:
+    pixels = torch.tensor(image.pixels(), device=device)[None]
     side = max(math.sqrt(pixels[..., 0].numel() / _PATCHES), _PIXELS_PER_PATCH)
     rows, columns = (max(round(length / side), 1) for length in pixels.shape[1:3])
     size = rows * model.config.patch_size, columns * model.config.patch_size

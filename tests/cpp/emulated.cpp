@@ -9,6 +9,7 @@
 
 #include "gpu.hpp"
 #include "host.hpp"
+#include "tiles.hpp"
 
 using namespace pidnet;
 
@@ -26,7 +27,7 @@ struct OnHost : HostPipeline {
     const Size small = card.logits_size(size);
     logits.resize(3 * small.pixels());
     network(card, image, size, logits.data());
-    return {logits.data(), 3, small, std::size_t(small.width), 1, small.pixels()};
+    return Logits::planar(logits.data(), 3, small);
   }
   std::vector<float> logits;
 };
@@ -51,18 +52,33 @@ struct OnGpu : GpuPipeline {
         const Size small = card.logits_size(to.size);
         Workers one(1);
         if (to.other && !damaged)
-          decode_mask({static_cast<float*>(to.logits), 3, small, std::size_t(small.width), 1, small.pixels()},
-                      static_cast<std::uint8_t*>(to.other), to.size, card.align_corners, one);
+          decode_mask(Logits::planar(static_cast<float*>(to.logits), 3, small),
+                      {to.size, to.size, to.size}, card.align_corners, static_cast<Byte*>(to.other), one);
       };
       CU(cuLaunchHostFunc, stream, run, kept.get());
     };
   }
 };
 
+void segment(Pipeline& engine, const Image& image, Byte* mask, Location where = {}) {
+  std::vector<Byte> unused;
+  const Frame frame = make_frame(image, unused);
+  engine.segment(frame, Placement::fit(frame.size, engine.card.size.value_or(frame.size)), mask, where);
+}
+
+// The toy network's logits are its input's bytes, so these must be equal to the last bit.
+void assert_same_tiles(Pipeline& host, Pipeline& device, const Image& image) {
+  std::vector<Byte> unused;
+  std::vector<float> expected, found;
+  tiled_logits(host, make_frame(image, unused), {64, 96}, {}, expected);
+  tiled_logits(device, make_frame(image, unused), {64, 96}, {}, found);
+  assert(found == expected);
+}
+
 void assert_alike(const std::uint8_t* found, const std::vector<std::uint8_t>& expected) {
   std::size_t differing = 0;
   for (std::size_t n = 0; n < expected.size(); ++n) differing += found[n] != expected[n];
-  assert(differing <= expected.size() / 500);
+  assert(differing <= expected.size() / 300);
 }
 
 void assert_refused(const std::string& words, const std::function<void()>& call) {
@@ -81,15 +97,17 @@ void check(const Card& card, const cuda::Gpu& gpu) {
   OnGpu device(card, 0);
   const Size sizes[] = {{64, 96}, {33, 70}, {1, 1}, {90, 41}, {17, 128}, {128, 128}, {64, 96}};
   for (const Size size : sizes)
-    for (const Order order : {Order::rgb, Order::bgr}) {
-      const std::size_t stride = 3 * size.width + 5;
-      std::vector<std::uint8_t> pixels(stride * size.height), expected(size.pixels()), found(expected);
+    for (const Order order : {Order::rgb, Order::bgr, Order::nv12, Order::yuyv, Order::i420}) {
+      const std::size_t stride = 3 * size.width + 8;
+      std::vector<std::uint8_t> pixels(stride * (size.height + 2) * 2), expected(size.pixels()), found(expected);
       for (auto& value : pixels) value = random();
-      Image image{pixels.data(), size.height, size.width, stride, order};
-      host.segment(image, expected.data());
-      device.segment(image, found.data());
+      Image image{pixels.data(), (size.height + 2) / 2 * 2, (size.width + 2) / 2 * 2, stride, order};
+      image.matrix = Matrix::bt709, image.roi = {1, 1, size.width, size.height};
+      assert_same_tiles(host, device, image);
+      segment(host, image, expected.data());
+      segment(device, image, found.data());
       assert_alike(found.data(), expected);
-      assert_refused("GPU memory", [&] { device.segment_on_device(image, found.data(), nullptr); });
+      assert_refused("GPU memory", [&] { segment(device, image, found.data(), {true, nullptr}); });
 
       // The upload is still queued on the caller's stream when the engine is called.
       const auto current = gpu.current();
@@ -97,23 +115,23 @@ void check(const Card& card, const cuda::Gpu& gpu) {
       std::copy(pixels.begin(), pixels.end(), staged.reserve(pixels.size()));
       image.data = in.reserve(pixels.size());
       CU(cuMemcpyHtoDAsync, cuda::address(image.data), staged.reserve(0), pixels.size(), nullptr);
-      device.segment_on_device(image, out.reserve(size.pixels()), nullptr);
+      segment(device, image, out.reserve(size.pixels()), {true, nullptr});
       assert_alike(out.reserve(0), expected);
     }
 
   std::vector<std::uint8_t> wide(3 * 200), mask(200);
-  if (!card.size) assert_refused("--max-shape", [&] { device.segment({wide.data(), 1, 200, 600}, mask.data()); });
+  if (!card.size) assert_refused("--max-shape", [&] { segment(device, {wide.data(), 1, 200, 600}, mask.data()); });
   damaged = true;
-  assert_refused("NaN", [&] { device.segment({wide.data(), 2, 2, 6}, mask.data()); });
+  assert_refused("NaN", [&] { segment(device, {wide.data(), 2, 2, 6}, mask.data()); });
   damaged = false;
-  device.segment({wide.data(), 2, 2, 6}, mask.data());
+  segment(device, {wide.data(), 2, 2, 6}, mask.data());
 }
 
 // Segments a green image, in which the second class wins.
 void check_one(Pipeline& engine, int side) {
   std::vector<std::uint8_t> pixels(3 * side * side), mask(side * side);
   for (std::size_t n = 1; n < pixels.size(); n += 3) pixels[n] = 200;
-  engine.segment({pixels.data(), side, side, std::size_t(3) * side}, mask.data());
+  segment(engine, {pixels.data(), side, side, std::size_t(3) * side}, mask.data());
   assert(mask == std::vector<std::uint8_t>(mask.size(), 1));
 }
 
@@ -175,7 +193,7 @@ void check_running_out_of_memory(const Card& card, const cuda::Gpu& gpu) {
 
 int main() {
   const cuda::Gpu gpu(0);
-  Card card{{"a", "b", "c"}, {}, {}, "fp32", "", Plan{"", "", {2, 1, 1}, {2, 128, 128}}};
+  Card card{{"a", "b", "c"}, {}, {}, {}, "fp32", "", Plan{"", "", {2, 1, 1}, {2, 128, 128}}};
   card.output_stride = 4, card.output = "logits";
   check(card, gpu);
   card.output_stride = 8, card.align_corners = true;

@@ -162,7 +162,7 @@ template <typename... A>
 Kernel wrap(void (*kernel)(A...)) {
   return [=](void** arguments) { return withArguments(kernel, arguments, std::index_sequence_for<A...>{}); };
 }
-std::map<std::string, Kernel> kernels{{"resize", wrap(resize)}, {"winners", wrap(winners)}, {"mask", wrap(mask)}};
+std::map<std::string, Kernel> kernels{{"preprocess", wrap(preprocess)}, {"winners", wrap(winners)}, {"mask", wrap(mask)}};
 
 #define ANYWHERE(name, parameters, ...) \
   {#name, reinterpret_cast<void*>(+[] parameters -> int { std::lock_guard lock(mutex); __VA_ARGS__; return OK; })}
@@ -189,6 +189,7 @@ const std::map<std::string, void*> functions{
     IN_CONTEXT(cuMemsetD8Async, (char* to, unsigned char value, size_t size, Stream* s), return push(s, [=] { memset(to, value, size); })),
     IN_CONTEXT(cuMemcpyHtoDAsync, (char* to, char* from, size_t size, Stream* s), return copy(to, from, size, s, true)),
     IN_CONTEXT(cuMemcpyDtoHAsync, (char* to, char* from, size_t size, Stream* s), return copy(to, from, size, s, false)),
+    IN_CONTEXT(cuMemcpyDtoDAsync, (char* to, char* from, size_t size, Stream* s), return within(to, size, true) && within(from, size, true) ? push(s, [=] { memcpy(to, from, size); }) : INVALID),
     IN_CONTEXT(cuStreamCreate, (Stream** out, unsigned), streams.insert(*out = new Stream)),
     IN_CONTEXT(cuStreamDestroy, (Stream* s), wait(s), streams.erase(s)),
     IN_CONTEXT(cuStreamSynchronize, (Stream* s), return unsafeCall() ?: wait(s)),

@@ -9,7 +9,7 @@ import pytest
 
 from pidnet_deploy import CheckError, Segmenter, export_onnx, load_model, save_model
 from pidnet_deploy.artifacts.classes import CAMVID
-from pidnet_deploy.compiler.cpu.target import host
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.evaluation.budget import Budget

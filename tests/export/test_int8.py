@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from pidnet_deploy import Segmenter, build_engine, export_onnx, load_model
 from pidnet_deploy.artifacts.card import parse_card
-from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.codegen.target import Target, host
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction

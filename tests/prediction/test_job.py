@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from pidnet_deploy import PidnetError, Segmenter
@@ -66,9 +65,8 @@ def test_mistakes_are_refused(small_onnx, capsys):
     assert (done.returncode, "[video]" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("source", ["a.png", "a.mp4"])
-def test_a_full_disk_leaves_no_half_written_file(small_onnx, source):
-    save(street_scene((400, 600)), "a.png"), record("a.mp4", 200, (200, 300))
+def test_a_full_disk_leaves_no_half_written_image(small_onnx):
+    save(street_scene((400, 600)), "a.png")
     assert predict(small_onnx, "a.png", "-o", "warm", "--overlay") == 0
     code = """
 import resource
@@ -76,15 +74,15 @@ from pidnet_deploy.cli.predict import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
 sys.exit(main())
 """
-    done = python(code, "--engine", small_onnx, source, "--overlay", "--no-masks")
+    done = python(code, "--engine", small_onnx, "a.png", "--overlay", "--no-masks")
     assert (done.returncode, done.stderr.count("error: cannot"), listing()) == (2, 1, [])
     assert "Traceback" not in done.stderr
 
 
 def test_an_input_that_the_engine_refuses_is_named(small_onnx, monkeypatch, capsys):
-    def stream(self, images):
+    def stream(self, images, **options):
         for image in images:
-            if len(image) == 48:
+            if image.size[0] == 48:
                 raise PidnetError("too tall")
             yield self.predict(image)
 

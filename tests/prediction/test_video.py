@@ -1,6 +1,7 @@
 """Reading videos and streams, and writing overlay video."""
 
 import re
+import resource
 import signal
 import socket
 import struct
@@ -9,17 +10,22 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from pidnet_deploy import Segmenter
-from pidnet_deploy.prediction import video
+from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.prediction import video_reader as video
 from pidnet_deploy.prediction.sources import Source
+from tests.imaging.frames import SPACES, encode
+from tests.imaging.test_preprocessing import prepared
 from tests.prediction.helpers import listing, play, predict
 from tests.support import record
 
@@ -64,7 +70,7 @@ def test_a_camera_behind_nat_is_read_over_tcp(monkeypatch):
         address = f"rtsp://127.0.0.1:{listener.getsockname()[1]}/camera"
         reader = video.VideoReader(Source("stream", address, Path("stream")))
         with closing(reader.frames()) as frames:
-            assert [frame.pixels.shape for frame in islice(frames, 5)] == [(48, 64, 3)] * 5
+            assert [frame.image.size for frame in islice(frames, 5)] == [(48, 64)] * 5
 
 
 def test_tags_that_are_not_utf_8_do_not_stop_a_video():
@@ -92,12 +98,92 @@ def test_a_video_keeps_its_frames_times_and_colours(small_onnx):
             assert np.abs((overlay[:49, :65] - result.overlay().astype(int)).mean((0, 1))).max() < 3
 
 
-def test_a_phones_video_is_turned_upright(small_onnx):
-    [(_, stored)] = play(record("phone.mp4", 1, rotation=-90))
-    assert predict(small_onnx, "phone.mp4") == 0
+def write_one(path, array, format, codec="libx264", rotation=0, hflip=False, **tags):
+    frame = av.VideoFrame.from_ndarray(array, format)
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, 25, {"qp": "0"} if codec == "libx264" else {})
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = frame.height, frame.width, format
+        stream.set_display_rotation(rotation, hflip)
+        for name, value in tags.items():
+            setattr(context, name, value)
+            setattr(frame, name, value)
+        frame.pts, frame.time_base = 0, Fraction(1, 25)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
+def first_frame(path, bits=None):
+    reader = video.VideoReader(Source("video", path, Path(path)), bits=bits)
+    return next(reader.frames()).image
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_video_is_turned_and_mirrored_as_players_show_it(rotation, mirrored):
+    planes = encode(street_scene((48, 64)), "i420")
+    stored = prepared(first_frame(write_one("plain.mp4", planes, "yuv420p")))
+    shown = first_frame(
+        write_one("phone.mp4", planes, "yuv420p", rotation=rotation, hflip=mirrored)
+    )
+    expected = np.rot90(stored, rotation // 90)[:, :: -1 if mirrored else 1]
+    assert shown.format == "i420"
+    assert np.array_equal(prepared(shown), expected)
+
+
+@pytest.mark.parametrize(("space", "matrix"), [*zip(SPACES, (6, 6, 1, 1, 9, 9), strict=True)])
+def test_a_videos_matrix_and_range_are_read_and_kept(small_onnx, space, matrix):
+    image = np.full((48, 64, 3), (200, 40, 90), np.uint8)
+    tags = {"colorspace": matrix, "color_range": 1 + space.full_range}
+    frame = first_frame(write_one("a.mp4", encode(image, "i420", space), "yuv420p", **tags))
+    assert frame.colour_space == space
+    assert np.abs(prepared(frame).astype(int) - image).max() <= 2
+    assert predict(small_onnx, "a.mp4", "--overlay") == 0
     with Segmenter(small_onnx) as segmenter:
-        upright = segmenter.predict(np.rot90(stored, -1)).mask
-    assert np.array_equal(Image.open("predictions/phone.masks/000000.png"), upright)
+        expected = segmenter.predict(prepared(frame)).overlay()
+    found = prepared(first_frame("predictions/a.overlay.mp4"))
+    assert np.abs((found.astype(int) - expected).mean((0, 1))).max() < 3
+
+
+def test_a_16_bit_video_needs_its_bits():
+    grey = street_scene((48, 64))[..., 0]
+    write_one("a.mkv", grey.astype(np.uint16) * 16 + 8, "gray16le", "ffv1")
+    assert np.array_equal(prepared(first_frame("a.mkv", 12))[..., 1], grey)
+    with pytest.raises(video.SourceError, match="--bits"):
+        first_frame("a.mkv")
+
+
+PROGRAM = Path(sys.executable).with_name("pidnet-predict")
+
+
+def test_a_recording_plays_after_its_disk_fills(small_onnx):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    line = [PROGRAM, "--engine", small_onnx, record("a.mp4", 400), "--overlay", "--no-masks"]
+    done = subprocess.run(line, preexec_fn=limit, capture_output=True, text=True, check=False)
+    [error] = [line for line in done.stderr.splitlines() if "rror" in line]
+    assert (done.returncode, "a.overlay.mp4: File too large" in error) == (2, True)
+    assert 10 < sum(1 for _ in decodable("predictions/a.overlay.mp4")) < 400
+
+
+def decodable(path):
+    with av.open(path) as container, suppress(av.InvalidDataError):  # the last frame may be cut
+        yield from container.decode(video=0)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_rerun_that_is_stopped_leaves_the_earlier_results(small_onnx, stop):
+    assert predict(small_onnx, record("a.mp4", 600), "--overlay") == 0
+    before = {name: Path("predictions", name).read_bytes() for name in listing()}
+    line = [PROGRAM, "--engine", small_onnx, "a.mp4", "--overlay", "--json"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as process:  # which waits for its reader
+        for _ in range(30):
+            process.stdout.readline()
+        process.send_signal(stop)
+        assert len(process.stdout.readlines()) < 570
+    assert {name: Path("predictions", name).read_bytes() for name in before} == before
+    assert stop == signal.SIGKILL or listing() == [*before]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +209,7 @@ def test_a_real_video_that_is_interrupted(packaged_onnx, stop):
     masks = [np.asarray(Image.open(file)) for file in Path("predictions/vtest.masks").glob("*.png")]
     assert {mask.shape for mask in masks} == {(576, 768)}
     if stop == signal.SIGKILL:
-        assert not Path("predictions/vtest.overlay.mp4").exists()
+        assert len(masks) - 8 <= len(play("predictions/vtest.overlay.mp4")) <= len(masks) + 8
     else:
         assert process.returncode == 130
         assert (

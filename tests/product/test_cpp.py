@@ -15,14 +15,15 @@ import pytest
 from PIL import Image
 
 from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
-from pidnet_deploy.compiler.cpu import aot
-from pidnet_deploy.compiler.cpu.target import Target
+from pidnet_deploy.codegen.target import Target
+from pidnet_deploy.compiler.cpu import aot, engine_file
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene
 from tests import one_output
+from tests.imaging.frames import SPACES, encode
 from tests.runtime import stride_four
-from tests.support import ROOT, command, damage, needs_native, refused, save
+from tests.support import AVX2, ROOT, command, damage, needs_native, refused, save
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake"),
@@ -59,7 +60,8 @@ def programs(tmp_path_factory):
     root = tmp_path_factory.mktemp("cpp")
     if not any(Path(top, "include/nlohmann").exists() for top in ("/usr", "/usr/local")):
         pytest.skip("needs nlohmann-json3-dev")
-    flags = [f"-DCMAKE_CXX_FLAGS={' '.join(SANITIZE)} -Werror", "-DCMAKE_BUILD_TYPE=None"]
+    flags = [f"-DCMAKE_{name}_FLAGS={' '.join(SANITIZE)} -Werror" for name in ("C", "CXX")]
+    flags += ["-DCMAKE_BUILD_TYPE=None"]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     call(
         "cmake",
@@ -167,8 +169,86 @@ def test_a_version_1_card_means_stride_8_and_aligned_corners(programs):
     (image := street_scene((131, 77))).tofile("in")
     assert run(programs, "v1.onnx", 131, 77, 0, "rgb", "in").returncode == 0
     with Segmenter("v1.onnx") as segmenter:
-        expected = reference.mask(segmenter.logits(image), (131, 77), align_corners=True)
+        expected = reference.mask((r := segmenter.predict(image)).scores, r.placement, True)
     assert (np.fromfile("in.mask", np.uint8) == expected.ravel()).mean() > 0.999
+
+
+@pytest.mark.parametrize("tile", [0, 1])
+def test_every_kind_of_frame_agrees_with_python(programs, monkeypatch, tile):
+    model, roi, space = stride_four.write("four.onnx"), (3, 5, 157, 90), SPACES[3]
+    settings = {"tile": tile, "matrix": 1, "full_range": 1, "confidence": 1, "bits": 12 * tile}
+    for name, value in (*settings.items(), *zip("xywh", roi, strict=True)):
+        monkeypatch.setenv(name, str(value))
+    arguments, results = [], {}
+    with Segmenter(model, tile=bool(tile), bits=12) as segmenter:
+        for format in ("rgb", "bgr", "nv12", "yuyv", "i420"):
+            frame = encode(street_scene((100, 160)), format, space)
+            (frame := frame.astype(np.uint16) << 4 if tile else frame).tofile(format)
+            colour = {} if format in ("rgb", "bgr") else space._asdict()
+            results[format] = segmenter.predict(frame, format=format, roi=roi, **colour)
+            arguments += [100, 160, 0, format, format]
+    done = run(programs, model, *arguments)
+    assert done.returncode == 0, done.stderr
+    for format, result in results.items():
+        assert (np.fromfile(f"{format}.mask", np.uint8) == result.mask.ravel()).mean() > 0.999
+        found = np.fromfile(f"{format}.confidence", np.float32)
+        np.testing.assert_allclose(found, result.confidence.ravel(), atol=1e-5)
+
+
+def assert_right_areas(program, engine, *prefix, **options):
+    (frame := encode(street_scene((120, 200)), "nv12")).tofile("frame")
+    with Segmenter(engine) as segmenter, open("frame", "rb") as file:
+        result = segmenter.predict(frame, format="nv12")
+        lines = call(*prefix, program, engine, 120, 200, stdin=file, **options).splitlines()
+    assert len(lines) > 3
+    for name, area, confidence in map(str.split, lines):
+        assert abs(int(area) - result.areas()[name]) <= 2
+        mean = result.confidence[result.mask == result.classes.index(name)].mean()
+        assert abs(float(confidence) - mean) < 0.01
+
+
+@needs_native
+def test_c_programs(programs, cpu_engine):
+    assert_right_areas(programs / "c_example" / "areas", cpu_engine)
+    call(programs / "misuse", cpu_engine)
+
+
+@needs_native
+def test_the_installed_files_run_anywhere_with_no_python(programs, cpu_engine, packaged_onnx):
+    libraries = Path(shutil.copytree(programs.parent / "prefix", "moved", symlinks=True), "lib")
+    env = {k: v for k, v in os.environ.items() if "SAN" in k} | {"LD_LIBRARY_PATH": libraries}
+    program = programs / "c_example" / "areas"
+    loaded = call("ldd", program, env=env)
+    assert "moved/lib/pidnet/libopenvino" in loaded
+    assert sys.prefix not in loaded + call("readelf", "-d", libraries / "libpidnet.so")
+    for engine in (cpu_engine, packaged_onnx):
+        assert_right_areas(program, engine, env=env)
+    for plugin in ("cpu_plugin", "onnx_frontend"):
+        next(libraries.glob(f"pidnet/*{plugin}*")).unlink()
+        line = [programs / "run", packaged_onnx, "", "0"]
+        done = subprocess.run(line, env=env, capture_output=True, text=True, check=False)
+        assert f"{plugin}.so is missing" in done.stderr
+
+
+@needs_native
+def test_the_static_library_needs_nothing_beside_it_not_even_proc(programs, cpu_engine):
+    options = "-DBUILD_SHARED_LIBS=OFF", "-DCMAKE_CXX_FLAGS=-Werror", "-DPIDNET_TENSORRT=OFF"
+    call("cmake", "-S", ROOT / "engines", "-B", "build", *options)
+    call("cmake", "--build", "build", "-j2")
+    call("cmake", "--install", "build", "--prefix", prefix := Path("prefix").absolute())
+    call("cmake", "-S", ROOT / "engines/examples/c", "-B", "app", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", "app")
+    shutil.rmtree(prefix)
+    assert_right_areas("app/areas", cpu_engine, env={})
+
+    # A root folder that holds only the program, the system's libraries and the engine.
+    needed = [word for word in call("ldd", "app/areas").split() if word.startswith("/")]
+    for file in (*needed, str(cpu_engine)):
+        (copy := Path("app", file[1:])).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    Path("app/tmp").mkdir(exist_ok=True)
+    if os.geteuid() == 0:
+        assert_right_areas("/areas", cpu_engine, shutil.which("chroot"), "app", env={})
 
 
 def test_the_example(programs, packaged_onnx):
@@ -208,7 +288,7 @@ def test_bad_files_are_errors(programs, cpu_engine, packaged_onnx, small_plan):
             assert "cut" in error_of(programs, "cut")
 
     rest = cpu_engine.read_bytes()[72:].replace(b'"needs":["avx2"', b'"needs":["avx9"', 1)
-    Path("other.cpu").write_bytes(aot.MAGIC + sha256(rest).encode() + rest)
+    Path("other.cpu").write_bytes(engine_file.MAGIC + sha256(rest).encode() + rest)
     assert "avx9" in error_of(programs, "other.cpu")
 
     model = onnx.load(packaged_onnx)
@@ -259,7 +339,7 @@ def test_the_gpu_path_on_an_emulated_driver(emulated_driver):
     Path("pipeline_ptx.hpp").write_text(header)
     parts = [
         ROOT / "tests/cpp/emulated",
-        *(source / n for n in ("gpu", "driver", "kernels", "workers")),
+        *(source / n for n in "gpu driver card frame mask preprocess tiles workers".split()),
     ]
     Path("all.cpp").write_text("".join(f'#include "{part}.cpp"\n' for part in parts))
     includes = ["-I.", f"-I{source}", f"-I{source.parent / 'include'}", "-isystem", cuda_headers()]
@@ -289,8 +369,24 @@ def test_a_cpu_engine_needs_one_size_and_no_other_option(capsys, dynamic_onnx, s
 
 
 @needs_native
-def test_python_names_the_file_that_it_runs_instead(capsys, cpu_engine):
-    assert "its ONNX file" in refused(capsys, "bench", "--engine", cpu_engine)
+@pytest.mark.usefixtures("untimed")
+def test_the_bench_proves_a_cpu_engine_for_an_older_processor(capsys, small_onnx, monkeypatch):
+    for target in ("Haswell", "znver4"):
+        assert (
+            command("build_engine", small_onnx, "--cpu-target", target, "-o", f"{target}.cpu") == 0
+        )
+    assert b'"needs":["avx2","fma","f16c","bmi2"]' in Path("Haswell.cpu").read_bytes()
+    assert command("bench", "--engine", "Haswell.cpu") == 0
+
+    header, _, body = Path("Haswell.cpu").read_bytes()[72:].partition(b"\n")
+    rest = header + b"\n" + body[:-200_000] + bytes(200_000)  # its last weights are lost
+    Path("wrong.cpu").write_bytes(engine_file.MAGIC + sha256(rest).encode() + rest)
+    assert command("bench", "--engine", "wrong.cpu") == 1
+    Path("cut.cpu").write_bytes(Path("Haswell.cpu").read_bytes()[:-1])
+    assert "cut off" in refused(capsys, "bench", "--engine", "cut.cpu")
+    assert "x86-64-v3" in refused(capsys, "build_engine", small_onnx, "--cpu-target", "atom")
+    monkeypatch.setattr(engine_file, "host", lambda: AVX2)
+    assert "avx512f, which this one lacks" in refused(capsys, "bench", "--engine", "znver4.cpu")
 
 
 def test_an_engine_asks_only_for_what_it_uses():

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pidnet_deploy import PidnetError, Segmenter, build_engine, export_onnx, load_model, save_model
 from pidnet_deploy.artifacts.classes import CAMVID, CITYSCAPES
 from pidnet_deploy.artifacts.plan import how_to_rebuild
-from pidnet_deploy.compiler.cpu.target import host
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.core.addresses import public_part
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.imaging.scene import street_scene

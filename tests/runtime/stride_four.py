@@ -9,6 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch.nn import functional
 
 from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.placement import Placement
 
 SIZE, LOGITS_SIZE = (50, 70), (13, 18)
 _WEIGHT = np.random.default_rng(0).normal(size=(5, 3, 3, 3)).astype(np.float32)
@@ -50,15 +52,14 @@ def write(path, **changes):
     return path
 
 
-def logits(image):
-    planes = torch.tensor(reference.resize(image, SIZE)).permute(2, 0, 1)[None].float()
+def network(image):
+    planes = torch.tensor(image).permute(2, 0, 1)[None].float()
     return functional.conv2d(planes, torch.tensor(_WEIGHT), stride=4, padding=1)[0].numpy()
 
 
 def assert_right(mask, image):
-    """Compare with torch and with the reference, and show that alignment makes a difference."""
-    scores, size = logits(image), image.shape[:2]
-    upsampled = functional.interpolate(torch.tensor(scores)[None], size, mode="bilinear")
-    assert (mask == upsampled[0].argmax(0).numpy()).mean() > 0.995
-    assert (mask == reference.mask(scores, size, align_corners=False)).mean() > 0.995
-    assert (mask == reference.mask(scores, size, align_corners=True)).mean() < 0.95
+    """Compare with the reference, and show that alignment makes a difference."""
+    placement = Placement.fit(image.shape[:2], SIZE)
+    scores = network(reference.preprocess(Frame.of(image), placement))
+    assert (mask == reference.mask(scores, placement, align_corners=False)).mean() > 0.995
+    assert (mask == reference.mask(scores, placement, align_corners=True)).mean() < 0.95

@@ -46,17 +46,17 @@ def test_every_backend_gives_pytorchs_mask(trained, backend):
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_fixed_engine_resizes_and_decodes_at_the_images_size(small_onnx, backend):
-    image = red_and_blue((131, 77))
+    image = red_and_blue((134, 201))
     logits = torch_logits(load_model("random"), [reference.resize(image, (64, 96))])
     with Segmenter(small_onnx, backend=backend, device="cpu") as opened:
-        assert (opened.predict(image).mask == torch_mask(logits[0], (131, 77))).mean() > 0.995
+        assert (opened.predict(image).mask == torch_mask(logits[0], (134, 201))).mean() > 0.995
 
 
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
 def test_the_card_gives_the_stride_and_the_corner_alignment(backend):
     with Segmenter(stride_four.write("four.onnx"), backend=backend, device="cpu") as opened:
         image = street_scene(stride_four.SIZE)
-        np.testing.assert_allclose(opened.logits(image), stride_four.logits(image), atol=1e-3)
+        np.testing.assert_allclose(opened.logits(image), stride_four.network(image), atol=1e-3)
         for size in (stride_four.SIZE, (131, 77)):
             stride_four.assert_right(opened.predict(street_scene(size)).mask, street_scene(size))
 

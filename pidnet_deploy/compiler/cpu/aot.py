@@ -1,8 +1,4 @@
-"""Ahead-of-time compilation: a CPU engine is one size's program, in a file that C++ can run.
-
-The file is MAGIC, the SHA-256 of the rest in hexadecimal, one line of JSON, a shared object, and
-the constants that open the program's memory. engines/src/native.cpp reads it.
-"""
+"""Ahead-of-time compilation, to the CPU engine that engine_file.py describes."""
 
 import subprocess
 from pathlib import Path
@@ -15,35 +11,26 @@ import onnx
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Card, Size
-from pidnet_deploy.compiler.cpu.jit import SCHEDULER, ObjectCompiler
+from pidnet_deploy.codegen.machine_code import ObjectCompiler
+from pidnet_deploy.codegen.target import LINE, Target
+from pidnet_deploy.compiler.cpu.engine_file import FLAGS, FORMAT_VERSION, Header, StepRecord, pack
 from pidnet_deploy.compiler.cpu.model import CpuProgram
-from pidnet_deploy.compiler.cpu.scheduler import COUNTER_BYTES
-from pidnet_deploy.compiler.cpu.target import LINE, Target, host
+from pidnet_deploy.compiler.cpu.scheduler import COUNTER_BYTES, SCHEDULER
 from pidnet_deploy.compiler.cpu.workspace import Memory
 from pidnet_deploy.compiler.steps import View
 from pidnet_deploy.core.errors import PidnetError, summary
-from pidnet_deploy.core.files import sha256
 
-MAGIC, FORMAT_VERSION = b"PIDNETCP", 1
 _MOST_THREADS = 64  # more threads share the tasks of this many
-# What an engine may use, by LLVM's names and by those of /proc/cpuinfo.
-_FLAGS = {
-    **{n: n for n in "avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl".split()},
-    "avx512vnni": "avx512_vnni",
-    "avxvnni": "avx_vnni",
-}
 _IMPLIED = (
     "64bit cmov cx8 cx16 fxsr mmx popcnt sse sse2 sse3 ssse3 sse4.1 sse4.2 crc32 avx bmi evex512"
 )
 
 
-def compile_ahead(model: onnx.ModelProto, card: Card, size: Size) -> bytes:
-    """Return an engine for this kind of processor."""
-    target = _narrowed(host(), card.precision == "int8")
+def compile_ahead(model: onnx.ModelProto, card: Card, size: Size, processor: Target) -> bytes:
+    """Return an engine for one kind of processor."""
+    target = _narrowed(processor, card.precision == "int8")
     program, compiler = CpuProgram(model.graph, card, target), ObjectCompiler(target, shared=True)
-    code = _link(
-        {compiler.name(f): compiler.object_file(f) for f in (SCHEDULER, *program.functions)}
-    )
+    code = _link(compiler.object_files([SCHEDULER, *program.functions]))
 
     # The layout is read off real arrays, so the two languages cannot come to differ.
     memory, arena = Memory(program, size), _Arena()
@@ -55,34 +42,34 @@ def compile_ahead(model: onnx.ModelProto, card: Card, size: Size) -> bytes:
         if arena.add(pixels) and buffer.zero_point:
             fills.append((start, arena.size - start, buffer.zero_point))
 
-    def argument(operand: View | NDArray[Any]) -> tuple[int | None, ...]:
+    def argument(operand: View | NDArray[Any]) -> Any:
         address, *rest = memory.argument(operand)
         array = memory.maps.get(operand.buffer) if isinstance(operand, View) else operand
         return None if array is None else address + arena.shift(array), *rest
 
     splits = zip(*(memory.splits(n + 1) for n in range(_MOST_THREADS)), strict=True)
     steps = [
-        {
-            "function": compiler.name(function),
-            "tasks": [[*split] for split in by_threads],
-            "operands": [*map(argument, step.operands)],
-        }
+        StepRecord(
+            compiler.name(function),
+            [[*split] for split in by_threads],
+            [*map(argument, step.operands)],
+        )
         for step, function, by_threads in zip(program.steps, program.functions, splits, strict=True)
     ]
-    header = {
-        "format_version": FORMAT_VERSION,
-        "card": card,
-        "needs": [flag for name, flag in _FLAGS.items() if target.has(name)],
-        "code": len(code),
-        "memory": arena.size,
-        "fills": fills,
-        "scheduler": compiler.name(SCHEDULER),
-        "counter": COUNTER_BYTES,
-        "steps": steps,
-        "logits": (argument(program.steps[-1].view(0))[0], *memory.logits.strides[:2]),
-    }
-    rest = b"".join([msgspec.json.encode(header), b"\n", code, constants])
-    return MAGIC + sha256(rest).encode() + rest
+    row, pixel, _ = memory.logits.strides
+    header = Header(
+        format_version=FORMAT_VERSION,
+        card=msgspec.Raw(card.to_json()),
+        needs=[flag for name, flag in FLAGS.items() if target.has(name)],
+        code=len(code),
+        memory=arena.size,
+        fills=fills,
+        scheduler=compiler.name(SCHEDULER),
+        counter=COUNTER_BYTES,
+        steps=steps,
+        logits=(argument(program.steps[-1].view(0))[0], row, pixel),
+    )
+    return pack(header, code, constants)
 
 
 class _Arena:
@@ -114,7 +101,7 @@ class _Arena:
 def _narrowed(target: Target, int8: bool) -> Target:
     """Keep the processor's tuning, and leave out the instruction sets that gain nothing."""
     vnni = "avx512vnni" if target.lanes == 16 else "avxvnni"
-    kept = {name for name in _FLAGS if "vnni" not in name or (int8 and name == vnni)}
+    kept = {name for name in FLAGS if "vnni" not in name or (int8 and name == vnni)}
     kept.update(_IMPLIED.split())
     features = (f if f[1:] in kept else f"-{f[1:]}" for f in target.features.split(",") if f)
     return Target(target.name, ",".join(features))

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.codegen.llvm import Number, Value, select
 from pidnet_deploy.compiler.cpu.gemm import GemmMicrokernel, Tile
 from pidnet_deploy.compiler.cpu.kernel import (
     Kernel,
@@ -15,7 +16,6 @@ from pidnet_deploy.compiler.cpu.kernel import (
     ceil_div,
     channel_groups,
 )
-from pidnet_deploy.compiler.cpu.llvm import Number, Value, select
 from pidnet_deploy.compiler.cpu.pointwise import Constants, PixelEmitter, store
 from pidnet_deploy.compiler.cpu.resize import RowCache, resized_terms
 from pidnet_deploy.compiler.terms import Access, Output, Term

@@ -7,9 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from pidnet_deploy.codegen.llvm import BYTE, FLOAT, INT32, FunctionBuilder, Value, Variable
+from pidnet_deploy.codegen.target import LINE, Target
 from pidnet_deploy.compiler.cpu.kernel import ceil_div
-from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT32, FunctionBuilder, Value, Variable
-from pidnet_deploy.compiler.cpu.target import LINE, Target
 
 _MOST_ROWS = 16
 MAX_WEIGHT_WITHOUT_VNNI = 64  # two products are added in 16 bits, and 2 * 255 * 64 fits

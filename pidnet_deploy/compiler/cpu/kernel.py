@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT, INT32, POINTER, FunctionBuilder, Value
+from pidnet_deploy.codegen.llvm import BYTE, FLOAT, INT, INT32, POINTER, FunctionBuilder, Value
 from pidnet_deploy.compiler.terms import Access, Term
 
 PARAMETERS = (POINTER, INT, POINTER)  # the table, the task's number and the thread's scratch memory

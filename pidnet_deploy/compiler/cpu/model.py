@@ -3,9 +3,11 @@
 import onnx
 
 from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.compiler.cpu.jit import SCHEDULER, SCHEDULER_SIGNATURE, Function, load_functions
+from pidnet_deploy.codegen.machine_code import Function, callable_at, load_functions
+from pidnet_deploy.codegen.target import Target
+from pidnet_deploy.compiler.cpu.kernel import PARAMETERS, Kernel, KernelArgs
+from pidnet_deploy.compiler.cpu.scheduler import SCHEDULER
 from pidnet_deploy.compiler.cpu.selection import select_kernels
-from pidnet_deploy.compiler.cpu.target import Target
 from pidnet_deploy.compiler.lower import compile_program
 from pidnet_deploy.compiler.passes.liveness import share_memory
 from pidnet_deploy.core.errors import UnsupportedError
@@ -20,7 +22,7 @@ class CpuProgram:
         program = compile_program(graph, card, target.lanes)
         self.image, self.classes = program.image, program.classes
         self.kernels, self.steps = zip(*select_kernels(program, target), strict=True)
-        self.functions = [*map(Function.of, self.kernels, (len(s.operands) for s in self.steps))]
+        self.functions = [*map(_function, self.kernels, (len(s.operands) for s in self.steps))]
         self.memory_owners = share_memory(self.steps)
 
 
@@ -30,4 +32,8 @@ class CpuModel(CpuProgram):
     def __init__(self, graph: onnx.GraphProto, card: Card, target: Target) -> None:
         super().__init__(graph, card, target)
         scheduler, *self.addresses = load_functions([SCHEDULER, *self.functions], target)
-        self.scheduler = SCHEDULER_SIGNATURE(scheduler)
+        self.scheduler = callable_at(scheduler, len(SCHEDULER.parameters))
+
+
+def _function(kernel: Kernel, operands: int) -> Function:
+    return Function(kernel, PARAMETERS, lambda code: kernel.emit(KernelArgs(code, operands)))

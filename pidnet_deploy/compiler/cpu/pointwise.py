@@ -7,8 +7,8 @@ from functools import reduce
 
 from llvmlite import ir
 
+from pidnet_deploy.codegen.llvm import BYTE, FLOAT, INT32, Value, Variable
 from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs
-from pidnet_deploy.compiler.cpu.llvm import BYTE, FLOAT, INT32, Value, Variable
 from pidnet_deploy.compiler.cpu.resize import RowCache, resized_terms, taps
 from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Output, Term
 

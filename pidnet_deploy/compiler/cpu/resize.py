@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from pidnet_deploy.codegen.llvm import FLOAT, INT, INT32, Value
+from pidnet_deploy.codegen.target import LINE
 from pidnet_deploy.compiler.cpu.kernel import KernelArgs
-from pidnet_deploy.compiler.cpu.llvm import FLOAT, INT, INT32, Value
-from pidnet_deploy.compiler.cpu.target import LINE
 from pidnet_deploy.compiler.terms import Output, Term
 
 _OVERHANG = 32  # pixels past a row's end that a tile may ask for

@@ -7,8 +7,9 @@ that starts late, or never, holds nobody up.
 
 from llvmlite import ir
 
+from pidnet_deploy.codegen.llvm import INT, INT32, POINTER, FunctionBuilder, Value
+from pidnet_deploy.codegen.machine_code import Function
 from pidnet_deploy.compiler.cpu.kernel import PARAMETERS as KERNEL_PARAMETERS
-from pidnet_deploy.compiler.cpu.llvm import INT, INT32, POINTER, FunctionBuilder, Value
 
 # The steps (function, table and task count of each), their number, the zeroed counters, this
 # thread's number, the number of threads, and this thread's scratch memory.
@@ -47,3 +48,6 @@ def emit_scheduler(code: FunctionBuilder) -> None:
             code.call("llvm.x86.sse2.pause", ir.VoidType())
             with code.if_(spin > _SPINS_BEFORE_YIELDING):  # there may be more threads than cores
                 code.call("sched_yield", INT32)
+
+
+SCHEDULER = Function("scheduler", PARAMETERS, emit_scheduler)

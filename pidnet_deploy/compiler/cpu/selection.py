@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE
+from pidnet_deploy.codegen.target import Target
 from pidnet_deploy.compiler.cpu.alignment import aligned, aligned_copy
 from pidnet_deploy.compiler.cpu.direct import Direct
 from pidnet_deploy.compiler.cpu.gemm import MAX_WEIGHT_WITHOUT_VNNI, Tile
 from pidnet_deploy.compiler.cpu.kernel import Kernel
 from pidnet_deploy.compiler.cpu.pointwise import Pointwise
 from pidnet_deploy.compiler.cpu.stem import CopyImage, Stem
-from pidnet_deploy.compiler.cpu.target import Target
 from pidnet_deploy.compiler.cpu.winograd import Winograd
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.compiler.steps import Buffer, Program, Step, View

@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.direct import Direct
-from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs, TaskSplit, ceil_div
-from pidnet_deploy.compiler.cpu.llvm import (
+from pidnet_deploy.codegen.llvm import (
     BYTE,
     FLOAT,
     INT32,
@@ -22,6 +20,8 @@ from pidnet_deploy.compiler.cpu.llvm import (
     Value,
     select,
 )
+from pidnet_deploy.compiler.cpu.direct import Direct
+from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs, TaskSplit, ceil_div
 from pidnet_deploy.compiler.terms import Access
 
 _SLACK = 64  # pixels after a row, for its border and for tiles that overhang

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.codegen.llvm import Value, select
+from pidnet_deploy.codegen.target import LINE
 from pidnet_deploy.compiler.cpu.gemm import GemmMicrokernel, Tile
 from pidnet_deploy.compiler.cpu.kernel import (
     Kernel,
@@ -21,9 +23,7 @@ from pidnet_deploy.compiler.cpu.kernel import (
     ceil_div,
     channel_groups,
 )
-from pidnet_deploy.compiler.cpu.llvm import Value, select
 from pidnet_deploy.compiler.cpu.pointwise import PixelEmitter, store
-from pidnet_deploy.compiler.cpu.target import LINE
 from pidnet_deploy.compiler.terms import Access, Output
 
 A, B = 0.5**0.5, 2**0.5

@@ -1,6 +1,8 @@
 """A program's memory and argument tables, for one image size."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,42 +66,60 @@ class Memory:
         return pixels[:-_OVERHANG].reshape(rows, columns, -1)[1 : height + 1, 1 : width + 1]
 
 
-class Workspace:
-    """Runs one image at a time, and allocates nothing while it does."""
+class StepCall(NamedTuple):
+    """One step, ready to run. The image's operand has the address 0."""
 
-    def __init__(self, model: CpuModel, size: Size, threads: int) -> None:
-        self._model, self._threads = model, threads
-        self._memory = memory = Memory(model, size)
-        self._tables: list[NDArray[np.int64]] = []
-        calls, splits = [], memory.splits(threads)
-        for step, address, split in zip(model.steps, model.addresses, splits, strict=True):
-            words = [word for operand in step.operands for word in memory.argument(operand)]
-            self._tables.append(table := np.array([*split, *words], np.int64))
-            calls.append((address, table.ctypes.data, split.chunks * split.channel_groups))
-        self._calls = np.array(calls, np.int64)
-        self._scratch = [
-            aligned((max(split.scratch_bytes for split in splits),), np.uint8)
-            for _ in range(threads)
+    function: int
+    split: TaskSplit
+    operands: Sequence[Sequence[int]]
+
+
+class Schedule:
+    """Runs the steps on one image at a time, and allocates nothing while it does."""
+
+    def __init__(
+        self,
+        scheduler: Callable[..., None],
+        steps: Sequence[StepCall],
+        threads: int,
+        memory: object,
+    ) -> None:
+        self._scheduler, self._threads, self._memory = scheduler, threads, memory
+        self._tables = [np.array([*s.split, *chain(*s.operands)], np.int64) for s in steps]
+        calls = [
+            (step.function, table.ctypes.data, step.split.chunks * step.split.channel_groups)
+            for step, table in zip(steps, self._tables, strict=True)
         ]
+        self._calls = np.array(calls, np.int64)
+        scratch_bytes = max(step.split.scratch_bytes for step in steps)
+        self._scratch = [aligned((scratch_bytes,), np.uint8) for _ in range(threads)]
         self._counters = aligned((len(calls), threads + 1, COUNTER_BYTES), np.uint8)
-        # Only the first step reads the image.
-        slot = next(
-            slot
-            for slot, view in enumerate(model.steps[0].operands)
-            if isinstance(view, View) and view.buffer is model.image
-        )
+        slot = [operand[0] for operand in steps[0].operands].index(0)  # no other step reads it
         self._image_word = len(TaskSplit._fields) + len(MapArgument._fields) * slot
 
-    def run(self, image: Pixels, workers: Workers) -> NDArray[np.float32]:
-        """Return a contiguous image's HWC logits and their padding, valid until the next run."""
+    def run(self, image: Pixels, workers: Workers) -> None:
+        """Run the network on a contiguous image."""
         self._tables[0][self._image_word] = image.ctypes.data
         self._counters.fill(0)
-        calls, counters = self._calls.ctypes.data, self._counters.ctypes.data
+        calls, counters = self._calls, self._counters
 
         def work(thread: int, threads: int, image: Pixels = image) -> None:
             # After Ctrl-C this can outlive the call, so it must hold the image that it reads.
-            scratch = self._scratch[thread].ctypes.data
-            self._model.scheduler(calls, len(self._calls), counters, thread, threads, scratch)
+            self._scheduler(calls, len(calls), counters, thread, threads, self._scratch[thread])
 
         workers.run(work, self._threads)
-        return self._memory.logits
+
+
+class Workspace(NamedTuple):
+    """A network's memory and its steps, for one size and one call at a time."""
+
+    schedule: Schedule
+    logits: NDArray[np.float32]  # (height, width, classes and padding), valid until the next run
+
+    @classmethod
+    def of(cls, model: CpuModel, size: Size, threads: int) -> "Workspace":
+        """Allocate one."""
+        memory = Memory(model, size)
+        steps = zip(model.addresses, memory.splits(threads), model.steps, strict=True)
+        calls = [StepCall(f, split, [*map(memory.argument, s.operands)]) for f, split, s in steps]
+        return cls(Schedule(model.scheduler, calls, threads, memory), memory.logits)

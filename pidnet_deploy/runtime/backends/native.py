@@ -1,10 +1,13 @@
 """The `native` backend: our own compiler's kernels, on the CPU."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from pidnet_deploy.artifacts.card import Shape, Size
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.compiler.cpu.model import CpuModel
-from pidnet_deploy.compiler.cpu.target import host
 from pidnet_deploy.compiler.cpu.workspace import Workspace
 from pidnet_deploy.core.workers import Workers
 from pidnet_deploy.imaging.reference import Logits
@@ -19,23 +22,29 @@ class NativeModel(HostModel):
     uses_workers = True
 
     def __init__(self, file: ModelFile, options: Options) -> None:
-        model, card = file.network
+        self._new_workspace: Callable[[Size, int], Workspace]
+        if file.kind == "CPU engine":
+            engine = file.cpu_engine
+            card, self._new_workspace = engine.card, lambda _, threads: engine.workspace(threads)
+        else:
+            model, card = file.network
+            self.compiled = CpuModel(model.graph, card, host())
+            self._new_workspace = partial(Workspace.of, self.compiled)
         super().__init__(card, options)
         self.precision = "int8" if card.precision == "int8" else "fp32"
-        self.compiled = CpuModel(model.graph, card, host())
 
     def input_shape(self, shape: Shape) -> Shape:
         return shape  # images run one at a time, so a batch needs no padding
 
     def new_session(self, size: Size, workers: Workers) -> HostSession:
-        workspace = Workspace(self.compiled, size, workers.count)
-        classes, padded = len(self.card.classes), self.compiled.steps[-1].output.type.channels
-        shape = *self.card.logits_size(size), padded  # whole rows are far quicker to copy
+        schedule, padded = self._new_workspace(size, workers.count)
+        classes = len(self.card.classes)
 
         def run(batch: Batch, timer: PhaseTimer) -> Logits:
-            logits = np.empty((len(batch), *shape), np.float32)
+            logits = np.empty((len(batch), *padded.shape), np.float32)
             for image, out in zip(batch, logits, strict=True):
-                out[...] = workspace.run(image, workers)
+                schedule.run(image, workers)
+                out[...] = padded  # whole rows are far quicker to copy
             return logits[..., :classes].transpose(0, 3, 1, 2)
 
         return run

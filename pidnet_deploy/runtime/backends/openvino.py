@@ -4,7 +4,7 @@ import io
 import os
 
 from pidnet_deploy.artifacts.card import Size
-from pidnet_deploy.compiler.cpu.target import host
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.core import cache
 from pidnet_deploy.core.errors import PidnetError, require, summary
 from pidnet_deploy.core.workers import ThreadPool, Workers

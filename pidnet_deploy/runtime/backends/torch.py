@@ -23,7 +23,7 @@ class TorchModel(HostModel):
         if options.gpu is not None:
             require_cuda()
         with settings_lock, plain_torch(options.gpu):
-            super().__init__(replace(file.module.card, size=None, batch=None), options)
+            super().__init__(replace(file.module.card.exported(None), batch=None), options)
             self._module = file.module.to(self.device)
 
     def new_session(self, size: Size, workers: Workers) -> HostSession:

@@ -8,11 +8,12 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous
+from pidnet_deploy.runtime.gpu.arrays import GpuArray, GpuLogits, contiguous
 from pidnet_deploy.runtime.gpu.driver import Gpu, Memory, Pinned
 
 _MOST_PINNED = 2**29  # bytes; it cannot be swapped
 _MOST_IDLE = 64
+_MOST_LOGITS, _MOST_LOGITS_BYTES = 16, 2**27  # that results keep on the device
 _SLAB_ARRAYS, _SLAB_BYTES = 16, 2**25  # the most in one allocation of device memory
 _ALIGNMENT = 256
 
@@ -26,6 +27,8 @@ class Allocator:
         self._idle: list[Pinned] = []  # finalizers append to this, and must take no lock
         self._slab: Memory | None = None
         self._slab_used = 0
+        self._logits: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._idle_logits: list[Memory] = []
         self._lock = threading.Lock()
 
     def host_array(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -62,6 +65,23 @@ class Allocator:
             self._slab_used += size
             return contiguous(address, shape, self._slab)
 
+    def gpu_logits(self, shape: tuple[int, ...]) -> GpuLogits | None:
+        """Return room for a result's logits, or None if results already hold their share."""
+        size = 4 * math.prod(shape)
+        with self._lock:
+            while self._idle_logits and self._idle_logits[-1].size < size:
+                self._idle_logits.pop()
+            if self._idle_logits:
+                block = self._idle_logits.pop()
+            else:
+                held = [block.size for block in self._logits]
+                if len(held) >= _MOST_LOGITS or sum(held) + size > _MOST_LOGITS_BYTES:
+                    return None
+                self._logits.add(block := Memory(self._gpu, size))
+        logits = GpuLogits(block, shape)
+        weakref.finalize(logits, self._idle_logits.append, block).atexit = False
+        return logits
+
     def is_pinned(self, array: NDArray[np.uint8]) -> bool:
         """Say whether a host array is pinned."""
         address = array.ctypes.data
@@ -72,6 +92,7 @@ class Allocator:
         """Free the blocks that nobody holds."""
         with self._lock:
             self._idle.clear()
+            self._idle_logits.clear()
             self._slab = None
 
     def _pinned_bytes(self) -> int:

@@ -168,7 +168,7 @@ class Memory:
     """Device memory, aligned to 256 bytes."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
-        self.size = size
+        self.gpu, self.size = gpu, size
         self.address = int(call("cuMemAlloc", size))
         gpu.free_with(self, "cuMemFree", self.address)
 

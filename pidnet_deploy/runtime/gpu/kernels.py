@@ -1,18 +1,20 @@
 """Launching the kernels of imaging/pipeline.cu."""
 
-from ctypes import c_int, c_longlong, c_void_p
+from ctypes import c_float, c_int, c_longlong, c_void_p
 from typing import Any
 
 from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.imaging.frames import Frame
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.ptx import PTX
-from pidnet_deploy.runtime.gpu.arrays import GpuArray
+from pidnet_deploy.imaging.reference import rgb_coefficients
 from pidnet_deploy.runtime.gpu.driver import Gpu, Stream, call
 
 _BLOCK = (32, 8)
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
-    "resize": (c_void_p, c_int, c_int, c_longlong, c_longlong, c_longlong, c_void_p, c_int, c_int),
+    "preprocess": (*[c_void_p] * 3, *[c_longlong] * 4, *[c_int] * 8, c_void_p, *[c_int] * 8),
     "winners": (c_void_p, c_int, c_int, c_int, c_void_p, c_void_p),
-    "mask": (c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_int, c_int, c_int),
+    "mask": (c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_int, c_int, *[c_float] * 4),
 }
 LogitsShape = tuple[int, int, int]  # classes, height, width
 
@@ -27,11 +29,19 @@ class Kernels:
             name: call("cuModuleGetFunction", module, name.encode()) for name in _PARAMETERS
         }
 
-    def resize(self, stream: Stream, image: GpuArray, bgr: bool, out: int, size: Size) -> None:
-        """Write `image` to `out` as contiguous RGB of the given size."""
-        row, pixel, channel = image.strides
-        red, channel = (image.address + 2 * channel, -channel) if bgr else (image.address, channel)
-        self._launch("resize", stream, size, red, *image.shape[:2], row, pixel, channel, out, *size)
+    def preprocess(self, stream: Stream, frame: Frame, placement: Placement, out: int) -> None:
+        """Write a frame that is on the device to `out`, as the network's input."""
+        layout, addresses, strides = frame.layout, list[int](), list[int]()
+        for index, offset, step, _ in layout.channels:
+            plane = frame.planes[index]
+            addresses.append(plane.address + offset * plane.strides[2])
+            strides += plane.strides[0], step * plane.strides[1] // plane.shape[2]
+        self._launch(
+            *("preprocess", stream, placement.input),
+            *(*addresses, *strides[:4], *layout.planes[-1], *frame.origin, *frame.size),
+            *(*placement.content, out, *placement.input),
+            *(rgb_coefficients(frame.colour_space) if layout.is_yuv else [0] * 6),
+        )
 
     def winners(self, stream: Stream, logits: int, shape: LogitsShape, out: int, flag: int) -> None:
         """Write the argmax at the logits' own size, and set `flag` if a logit is not finite."""
@@ -44,13 +54,15 @@ class Kernels:
         winners: int,
         shape: LogitsShape,
         out: int,
-        size: Size,
+        placement: Placement,
         align_corners: bool,
     ) -> None:
-        """Write the mask at the given size."""
-        self._launch("mask", stream, size, logits, winners, *shape, out, *size, int(align_corners))
+        """Write the mask at the image's size."""
+        rows, columns = (placement.logit_line(n, shape[1 + n], align_corners) for n in (0, 1))
+        size = placement.image
+        self._launch("mask", stream, size, logits, winners, *shape, out, *size, *rows, *columns)
 
-    def _launch(self, name: str, stream: Stream, size: Size, *values: int) -> None:
+    def _launch(self, name: str, stream: Stream, size: Size, *values: float) -> None:
         grid = -(-size[1] // _BLOCK[0]), -(-size[0] // _BLOCK[1]), 1
         arguments = values, _PARAMETERS[name]
         function = self._functions[name]

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from pidnet_deploy.codegen.target import host
 from pidnet_deploy.compiler.cpu.model import CpuModel
-from pidnet_deploy.compiler.cpu.target import host
 from pidnet_deploy.compiler.cpu.workspace import Workspace
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.core.workers import Workers
@@ -30,12 +30,12 @@ def compare(graph, card, target=None, check=assert_close, sizes=SIZES):
     model = CpuModel(graph, card, target or host())
     with closing(Workers(3)) as workers:
         for size in sizes:
-            workspace, images = Workspace(model, size, 3), random_images(size, 2)
+            workspace, images = Workspace.of(model, size, 3), random_images(size, 2)
             # The second image finds the first one's values in every buffer.
-            found = [
-                workspace.run(image, workers)[..., : model.classes].transpose(2, 0, 1).copy()
-                for image in images
-            ]
+            found = []
+            for image in images:
+                workspace.schedule.run(image, workers)
+                found.append(workspace.logits[..., : model.classes].transpose(2, 0, 1).copy())
             check(np.stack(found), run_onnxruntime(graph, images))
     return {type(kernel).__name__ for kernel in model.kernels}
 

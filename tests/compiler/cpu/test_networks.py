@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pidnet_deploy import PidnetError, Segmenter, export_onnx, save_model
 from pidnet_deploy.artifacts.onnx_file import LOGITS
-from pidnet_deploy.compiler.cpu.target import Target, host
+from pidnet_deploy.codegen.target import Target, host
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import rename
 from pidnet_deploy.evaluation.onnx_check import open_session

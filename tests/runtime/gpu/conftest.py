@@ -41,9 +41,11 @@ def open_on_gpu(request, monkeypatch):
     """Opens an ONNX file in FP32, on each backend that uses the GPU pipeline."""
     _prepare(request.param, monkeypatch)
 
-    def open_file(onnx, **profile):
+    def open_file(onnx, tile=False, **profile):
         if request.param == "cuda":
-            return pidnet_deploy.Segmenter(onnx, backend="cuda", precision="fp32")
-        return pidnet_deploy.Segmenter(pidnet_deploy.build_engine(onnx, "s.plan", **profile))
+            return pidnet_deploy.Segmenter(onnx, backend="cuda", precision="fp32", tile=tile)
+        return pidnet_deploy.Segmenter(
+            pidnet_deploy.build_engine(onnx, "s.plan", **profile), tile=tile
+        )
 
     return open_file

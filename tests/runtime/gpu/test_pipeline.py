@@ -19,12 +19,14 @@ from pidnet_deploy import CheckError, PidnetError, Segmenter, export_onnx
 from pidnet_deploy.artifacts.plan import read_plan_card, write_plan
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.imaging import reference
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.runtime.base import PhaseTimer
 from pidnet_deploy.runtime.gpu import allocator, trt
 from pidnet_deploy.runtime.gpu.arrays import GpuArray, contiguous, gpu_image
 from pidnet_deploy.runtime.gpu.driver import Memory, Stream, api, call, open_gpu
 from pidnet_deploy.runtime.gpu.kernels import Kernels
+from tests.imaging.frames import encode, frames
 from tests.imaging.test_kernels import assert_best_class, seeds, sizes, small
 from tests.runtime import stride_four
 from tests.runtime.gpu.conftest import EMULATED
@@ -59,30 +61,29 @@ def launcher():
         return gpu, Kernels(gpu), Stream(gpu)
 
 
-@given(sizes, sizes, st.booleans(), seeds)
-def test_the_resize_kernel(launcher, source, size, bgr, rng):
+@given(frames(), sizes | st.none())
+def test_the_preprocessing_kernel_gives_the_references_bytes(launcher, frame, size):
     gpu, kernels, stream = launcher
-    image = rng.integers(0, 256, (*source, 3), np.uint8)
-    given_image, out = upload(image), upload(np.zeros((*size, 3), np.uint8))
+    placement = Placement.fit(frame.size, size)
+    on_gpu = frame.with_planes(lambda plane: upload(np.array(plane)))
+    out = upload(np.zeros((*placement.input, 3), np.uint8))
     with gpu.current():
-        kernels.resize(stream, given_image, bgr, out.address, size)
-    planes = (image[..., ::-1] if bgr else image).transpose(2, 0, 1).astype(np.float32)
-    exact = reference.bilinear(planes, size, align_corners=False).transpose(1, 2, 0)
-    assert np.abs(download(out) - exact).max() <= 0.501
+        kernels.preprocess(stream, on_gpu, placement, out.address)
+    assert np.array_equal(download(out), reference.preprocess(frame, placement))
 
 
-@given(small, sizes, st.sampled_from([1, 11, 256]), st.booleans(), seeds)
-def test_the_mask_kernel(launcher, source, size, classes, aligned, rng):
-    gpu, kernels, stream = launcher
+@given(small, sizes, sizes, st.sampled_from([1, 11, 256]), st.booleans(), seeds)
+def test_the_mask_kernel(launcher, source, size, whole, classes, aligned, rng):
+    (gpu, kernels, stream), placement = launcher, Placement.fit(size, whole)
     logits = rng.normal(size=(classes, *source)).astype(np.float32)
     scores, flag = upload(logits), upload(np.zeros(1, np.int32))
     winners, out = upload(np.zeros(source, np.uint8)), upload(np.zeros(size, np.uint8))
     with gpu.current():
         kernels.winners(stream, scores.address, logits.shape, winners.address, flag.address)
         kernels.mask(
-            stream, scores.address, winners.address, logits.shape, out.address, size, aligned
+            stream, scores.address, winners.address, logits.shape, out.address, placement, aligned
         )
-    assert_best_class(download(out), logits, aligned)
+    assert_best_class(download(out), logits, aligned, placement)
     assert download(flag, np.int32) == 0
 
 
@@ -105,6 +106,35 @@ def test_a_plan_with_another_output_runs(build_engine, small_onnx, output):
         assert_as_on_the_cpu(small_onnx, IMAGES, [gpu.predict(image).mask for image in IMAGES])
 
 
+@pytest.mark.parametrize("tile", [False, True])
+def test_every_kind_of_frame_gives_the_cpus_results(open_on_gpu, small_onnx, tile):
+    with (
+        open_on_gpu(small_onnx, tile=tile) as gpu,
+        Segmenter(small_onnx, device="cpu", tile=tile) as cpu,
+    ):
+        pairs = []
+        for format in ("bgr", "nv12", "yuyv", "i420"):
+            frame = encode(street_scene((70, 100)), format)
+            options = {"format": format, "roi": (1, 3, 98, 61)}
+            expected = cpu.predict(frame, **options)
+            pairs += [(gpu.predict(x, **options), expected) for x in (frame, upload(frame))]
+        smooth = (each.stream(IMAGES[:3], smooth=True) for each in (gpu, cpu))
+        pairs += zip(*smooth, strict=True)
+    for found, expected in pairs:
+        assert isinstance(found.mask, GpuArray) == found.frame.on_gpu
+        assert (np.asarray(found.mask) == expected.mask).mean() > 0.995
+        assert sum(found.areas().values()) == expected.mask.size
+        np.testing.assert_allclose(found.confidence, expected.confidence, atol=1e-3)
+
+
+def test_results_that_are_kept_hold_little_gpu_memory(open_on_gpu, small_onnx):
+    with open_on_gpu(small_onnx) as gpu:
+        results = [*gpu.stream(IMAGES[:2] * 10)]
+    assert [type(each.scores) is np.ndarray for each in results] == [False] * 16 + [True] * 4
+    for each in (results[18], pickle.loads(pickle.dumps(results[0]))):
+        np.testing.assert_allclose(each.logits, results[2].logits, atol=1e-4)
+
+
 def test_the_masks_are_the_cpus_at_any_size(open_on_gpu, small_onnx):
     with open_on_gpu(small_onnx) as gpu:
         assert (gpu.device, gpu.precision) == ("cuda:0", "fp32")
@@ -113,7 +143,8 @@ def test_the_masks_are_the_cpus_at_any_size(open_on_gpu, small_onnx):
         results += [gpu.predict(image[..., ::-1], bgr=True) for image in IMAGES]
         with ThreadPoolExecutor(3) as threads:
             results += threads.map(gpu.predict, IMAGES)
-        assert_best_class(results[4].mask, gpu.logits(IMAGES[4]))
+        _, logits, placement = gpu.logits_at(IMAGES[4], gpu.size)
+        assert_best_class(results[4].mask, logits, True, placement)
     gc.collect()
     assert all(timer.seconds.values())
     assert_as_on_the_cpu(small_onnx, IMAGES * 3, [result.mask for result in results])
@@ -163,7 +194,7 @@ def test_a_torch_subclass_is_read_after_its_streams_work(monkeypatch):
 
     pixels = upload(IMAGES[0])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=77))
-    assert gpu_image(torch.empty(0).as_subclass(Frame), open_gpu(0)).stream == 77
+    assert gpu_image(torch.empty(0).as_subclass(Frame), open_gpu(0), False).stream == 77
 
 
 def test_masks_on_the_gpu_stay_whole_and_are_freed(open_on_gpu, small_onnx):
@@ -270,7 +301,7 @@ def test_a_driver_that_is_too_old_is_named(build_engine, small_onnx, monkeypatch
 def test_the_card_gives_the_stride_and_the_corner_alignment(build_engine):
     image = street_scene(stride_four.SIZE)
     with Segmenter(build_engine(stride_four.write("four.onnx"), "four.plan")) as gpu:
-        np.testing.assert_allclose(gpu.logits(image), stride_four.logits(image), atol=1e-3)
+        np.testing.assert_allclose(gpu.logits(image), stride_four.network(image), atol=1e-3)
         masks = gpu.predict(image).mask, download(gpu.predict(upload(image)).mask)
     for mask in masks:
         stride_four.assert_right(mask, image)

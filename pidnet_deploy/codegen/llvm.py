@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from llvmlite import ir
 
-from pidnet_deploy.compiler.cpu.target import Target
+from pidnet_deploy.codegen.target import Target
 
-BYTE, INT32, INT, FLOAT, POINTER = (
+BYTE, INT16, INT32, INT, FLOAT, POINTER = (
     ir.IntType(8),
+    ir.IntType(16),
     ir.IntType(32),
     ir.IntType(64),
     ir.FloatType(),
@@ -62,8 +63,18 @@ class Value:
     def __mod__(self, other: Number) -> Value:
         return self._arithmetic("urem", self.raw, self.like(other))
 
-    def __and__(self, other: Value) -> Value:
-        return self._arithmetic("and_", self.raw, other.raw)
+    def __and__(self, other: Number) -> Value:
+        return self._arithmetic("and_", self.raw, self.like(other))
+
+    def __or__(self, other: Number) -> Value:
+        return self._arithmetic("or_", self.raw, self.like(other))
+
+    def __rshift__(self, other: Number) -> Value:
+        return self._arithmetic("lshr", self.raw, self.like(other))
+
+    def equals(self, other: Number) -> Value:
+        """Compare for equality."""
+        return self._compare("==", other)
 
     def __lt__(self, other: Number) -> Value:
         return self._compare("<", other)
@@ -90,12 +101,20 @@ class Value:
             to = ir.VectorType(to, self.raw.type.count)
         return Value(self.code, getattr(self.code.builder, how)(self.raw, to))
 
-    def splat(self) -> Value:
+    def splat(self, lanes: int | None = None) -> Value:
         """Repeat a scalar in every lane."""
-        builder, empty = self.code.builder, ir.Constant(self.code.vector(self.raw.type), None)
+        builder, lanes = self.code.builder, lanes or self.code.lanes
+        empty, zeros = (ir.VectorType(kind, lanes)(None) for kind in (self.raw.type, INT32))
         first = builder.insert_element(empty, self.raw, INT32(0))
-        lanes = ir.Constant(self.code.vector(INT32), None)
-        return Value(self.code, builder.shuffle_vector(first, empty, lanes))
+        return Value(self.code, builder.shuffle_vector(first, empty, zeros))
+
+    def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
+        """Pick lanes of this vector, whose numbers go on into `other`."""
+        order = [*lanes]
+        mask = ir.VectorType(INT32, len(order))(order)
+        return Value(
+            self.code, self.code.builder.shuffle_vector(self.raw, (other or self).raw, mask)
+        )
 
     def load(self, kind: Any) -> Value:
         """Read from this address."""
@@ -185,6 +204,11 @@ class FunctionBuilder:
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [value.type for value in raw]), name)
         return Value(self, self.builder.call(self.module.globals[name], raw, **options))
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        """Copy bytes."""
+        volatile = self.constant(ir.IntType(1), 0)
+        self.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), target, source, size, volatile)
 
     def prefetch(self, address: Value) -> None:
         """Start bringing a cache line into the second level."""

@@ -1,44 +1,62 @@
-"""Decoding videos and cameras, and encoding overlay video, with PyAV."""
+"""Decoding videos and cameras with PyAV. YUV frames stay as the decoder gives them."""
 
 from collections.abc import Generator
-from contextlib import ExitStack
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pidnet_deploy.core.errors import PidnetError, require
-from pidnet_deploy.core.files import atomic_writer
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
+from pidnet_deploy.imaging.bit_depth import to_eight_bits
+from pidnet_deploy.imaging.frames import LAYOUTS, ColourSpace, Format, Frame, Matrix
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.sources import Source
 
 _TIMEOUT_SECONDS = 10
 _DEFAULT_RATE = 25
-_TICKS = 90_000  # timestamp units in a second of the written video
-_ENCODING = {"preset": "ultrafast", "qp": "24"}  # a fixed quantiser needs no look-ahead
-_BT_601 = 6  # FFmpeg's number for the matrix that its conversion from RGB uses
+TICKS = 90_000  # timestamp units in a second of the written video
+# By FFmpeg's numbers and names. 2 is a matrix that is not stated.
+MATRICES: dict[int, Matrix] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601", 9: "bt2020"}
+FULL_RANGE = 2
+_FORMATS: dict[str, Format] = {
+    "yuv420p": "i420",
+    "yuvj420p": "i420",
+    "nv12": "nv12",
+    "yuyv422": "yuyv",
+}
+_ELEMENT_BYTES = {"i420": (1, 1, 1), "nv12": (1, 2), "yuyv": (4,)}  # of each plane
 
 
 class SourceError(PidnetError):
     """One input cannot be read or segmented. The others can still be finished."""
 
 
-class Frame(NamedTuple):
-    """One upright RGB picture."""
+class _Orientation(NamedTuple):
+    transposed: bool
+    down: int  # the steps along each axis after that, 1 or -1
+    across: int
+
+    def apply(self, plane: Pixels) -> Pixels:
+        turned = plane.swapaxes(0, 1) if self.transposed else plane
+        return np.ascontiguousarray(turned[:: self.down, :: self.across])
+
+
+class VideoFrame(NamedTuple):
+    """One picture, as players show it."""
 
     number: int
     seconds: float  # since the first
-    pixels: Pixels
+    image: Frame
     aspect: Fraction  # the width of one pixel, over its height
 
 
 class VideoReader:
     """A video file, a camera or a network stream."""
 
-    def __init__(self, source: Source, threads: int = 1) -> None:
-        self._av, self._source = require("av", "video"), source
+    def __init__(self, source: Source, threads: int = 1, bits: int | None = None) -> None:
+        self._av, self._source, self._bits = require("av", "video"), source, bits
+        self._converter = self._av.video.reformatter.VideoReformatter()
         location, options = source.location, {}
         if source.kind == "video":  # the file may be a playlist, which must not reach the network
             location, options = f"file:{location}", {"protocol_whitelist": "file"}
@@ -76,9 +94,9 @@ class VideoReader:
         self._damaged = 0  # packets that could not be decoded
         self._reached = 0.0  # the latest time in any of the file's streams, in seconds
 
-    def frames(self) -> Generator[Frame, None, None]:
+    def frames(self) -> Generator[VideoFrame, None, None]:
         """Yield every frame, and then close the source. This runs on one thread."""
-        converter = self._av.video.reformatter.VideoReformatter()
+        rotation = None
         source, previous, number, seconds = self._source, 0.0, 0, 0.0
         aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         with self._container:
@@ -87,11 +105,13 @@ class VideoReader:
                     # Times can be missing, or start again where recordings were joined.
                     gap, previous = (frame.time or 0) - previous, frame.time or 0
                     if number > 0:
-                        seconds += gap if gap > 2 / _TICKS else float(1 / self.rate)
-                    turns = round(frame.rotation / 90)  # as phones record
-                    pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                    pixels = np.ascontiguousarray(np.rot90(pixels, turns))
-                    yield Frame(number, seconds, pixels, 1 / aspect if turns % 2 else aspect)
+                        seconds += gap if gap > 2 / TICKS else float(1 / self.rate)
+                    if frame.rotation != rotation:
+                        rotation, turn = frame.rotation, _orientation(frame)
+                    image = self._image(frame, turn)
+                    yield VideoFrame(
+                        number, seconds, image, 1 / aspect if turn.transposed else aspect
+                    )
                     number += 1
             except self._av.FFmpegError as error:
                 raise SourceError(
@@ -106,6 +126,24 @@ class VideoReader:
                 raise SourceError(
                     f"{source} is damaged: {self._damaged} of its frames were left out"
                 )
+
+    def _image(self, frame: Any, turn: _Orientation) -> Frame:
+        format, upright = _FORMATS.get(frame.format.name), turn == (False, 1, 1)
+        if format and frame.colorspace in MATRICES and (upright or format != "yuyv"):
+            full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
+            space = ColourSpace(MATRICES[frame.colorspace], full_range)
+            size = (frame.width, frame.height) if turn.transposed else (frame.height, frame.width)
+            image = Frame(_planes(frame, format), size, format, space)
+            return image if upright else image.with_planes(turn.apply)
+        is_yuv = "yuv" in frame.format.name  # whose depth is the format's own
+        wide = frame.format.components[0].bits == 16 and not is_yuv
+        rgb = self._converter.reformat(frame, format="rgb48le" if wide else "rgb24", threads=1)
+        try:
+            pixels = rgb.to_ndarray()
+            pixels = to_eight_bits(pixels, self._bits, str(self._source)) if wide else pixels
+        except PidnetError as error:
+            raise SourceError(str(error)) from error
+        return Frame.of(turn.apply(pixels))
 
     def _decoded(self) -> Generator[Any, None, None]:
         for packet in self._container.demux():
@@ -132,50 +170,21 @@ class VideoReader:
         return f"it sent nothing for {_TIMEOUT_SECONDS} seconds" if stalled else error.strerror
 
 
-class VideoWriter:
-    """Writes H.264 in MP4, with the source's timestamps. It can be closed after any frame."""
+def _orientation(frame: Any) -> _Orientation:
+    """Read the display matrix, by which phones record how they were held."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return _Orientation(False, 1, 1)
+    a, b, _, c, d = np.frombuffer(matrix, np.int32, 5).tolist()  # x' = ax + cy and y' = bx + dy
+    down, across = (b, c) if abs(b) > abs(a) else (d, a)
+    return _Orientation(abs(b) > abs(a), -1 if down < 0 else 1, -1 if across < 0 else 1)
 
-    def __init__(self, path: Path, rate: Fraction, threads: int = 1, comment: str = "") -> None:
-        self._av, self._path, self._rate = require("av", "video"), path, rate
-        self._stack = ExitStack()
-        self._stream: Any = None
-        self._converter = self._av.video.reformatter.VideoReformatter()
-        self._threads, self._comment, self._failed = threads, comment, False
 
-    def add(self, frame: Frame, picture: Pixels) -> None:
-        """Encode a picture, with the timestamp of `frame`."""
-        if len(picture) % 2 or picture.shape[1] % 2:  # players want even sides
-            picture = np.pad(picture, [(0, n % 2) for n in picture.shape[:2]] + [(0, 0)], "edge")
-        try:
-            stream = self._stream or self._open(picture, frame.aspect)
-            rgb = self._av.VideoFrame.from_numpy_buffer(picture, format="rgb24")
-            form = stream.codec_context.width, stream.codec_context.height, "yuv420p"
-            yuv = self._converter.reformat(rgb, *form, interpolation="FAST_BILINEAR", threads=1)
-            yuv.pts, yuv.time_base = round(frame.seconds * _TICKS), Fraction(1, _TICKS)
-            stream.container.mux(stream.encode(yuv))
-        except (OSError, self._av.FFmpegError) as error:
-            self._failed = True
-            raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
-
-    def close(self) -> None:
-        """Finish the file and move it into place, unless writing has failed."""
-        try:
-            with self._stack:
-                if self._failed:
-                    raise PidnetError(f"cannot finish {self._path}; is the disk full?")
-                if self._stream:
-                    self._stream.container.mux(self._stream.encode(None))
-        except self._av.FFmpegError as error:
-            raise PidnetError(f"cannot write {self._path}: {error.strerror}") from error
-
-    def _open(self, picture: Pixels, aspect: Fraction) -> Any:
-        file = self._stack.enter_context(atomic_writer(self._path))
-        container = self._stack.enter_context(self._av.open(file, "w", "mp4"))
-        container.metadata["comment"] = self._comment
-        stream = container.add_stream("libx264", self._rate, _ENCODING)
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = *picture.shape[:2], "yuv420p"
-        codec.time_base, codec.sample_aspect_ratio = Fraction(1, _TICKS), aspect
-        codec.colorspace, codec.thread_type, codec.thread_count = _BT_601, "FRAME", self._threads
-        self._stream = stream
-        return stream
+def _planes(frame: Any, format: Format) -> tuple[Pixels, ...]:
+    """Return views of the decoder's own memory."""
+    planes = []
+    for plane, (_, across), size in zip(
+        frame.planes, LAYOUTS[format].planes, _ELEMENT_BYTES[format], strict=True
+    ):
+        shape = plane.height, -(-frame.width // 2**across), size
+        planes.append(np.ndarray(shape, np.uint8, plane, 0, (plane.line_size, size, 1)))
+    return tuple(planes)

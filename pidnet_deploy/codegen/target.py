@@ -7,7 +7,19 @@ from functools import cache
 
 from llvmlite import binding
 
+from pidnet_deploy.core.errors import PidnetError
+
 LINE = 64  # bytes in a cache line
+_AVX2 = "+avx,+avx2,+bmi2,+f16c,+fma"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+# The processors that code can be built for by name, as in GCC's and Clang's -march.
+_PROCESSORS = {
+    _AVX2: "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
+    f"{_AVX2},+avxvnni": "alderlake raptorlake meteorlake gracemont",
+    _AVX512: "x86-64-v4 skylake-avx512",
+    f"{_AVX512},+avx512vnni": "cascadelake icelake-server tigerlake sapphirerapids znver4 znver5",
+}
+_ALIASES = {"avx2": "x86-64-v3", "avx512": "x86-64-v4"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,20 @@ class Target:
     def vnni(self) -> bool:
         """Say whether bytes can be multiplied and summed into 32 bits, with no saturation."""
         return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
+
+
+def named(name: str) -> Target:
+    """Describe a processor by its name. "native" is this one."""
+    known = {each: features for features, names in _PROCESSORS.items() for each in names.split()}
+    wanted = str(name).strip().lower().replace("_", "-")
+    if (wanted := _ALIASES.get(wanted, wanted)) == "native":
+        return host()
+    if wanted not in known:
+        raise PidnetError(
+            f"a CPU engine needs AVX2, and its target is native or one of {', '.join(known)};"
+            f" not {name}"
+        )
+    return Target(wanted, known[wanted])
 
 
 @cache

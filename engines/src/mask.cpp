@@ -1,66 +1,41 @@
-#include "kernels.hpp"
-
+// Logits to a mask, and to its confidence.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "pipeline.hpp"
-
-// One library serves any x86 processor, and takes the widest vectors that each has.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
+#include "vectorised.hpp"
 
 namespace pidnet {
 namespace {
 
-using Byte = std::uint8_t;
-
-// An output position's two inputs, and the second one's weight.
+// The two logits that a pixel lies between, and the second one's weight.
 struct Tap {
   int first, second;
   float weight;
 };
 
-std::vector<Tap> taps(int source, int target, bool align_corners) {
-  std::vector<Tap> result(target);
-  for (int n = 0; n < target; ++n) {
-    const double position = align_corners ? n * (double(source - 1) / std::max(target - 1, 1))
-                                          : std::max((n + 0.5) * source / target - 0.5, 0.0);
+std::vector<Tap> taps(const Placement& placement, int Size::* axis, Size logits, bool align_corners) {
+  const auto [scale, offset] = placement.logit_line(axis, logits, align_corners);
+  std::vector<Tap> result(placement.image.*axis);
+  for (std::size_t n = 0; n < result.size(); ++n) {
+    const double position = std::clamp(scale * double(n) + offset, 0.0, logits.*axis - 1.0);
     const int first = int(position);
-    result[n] = {first, std::min(first + 1, source - 1), float(position - first)};
+    result[n] = {first, std::min(first + 1, logits.*axis - 1), float(position - first)};
   }
   return result;
-}
-
-VECTORISED void swap_row(const Byte* __restrict bgr, Byte* __restrict rgb, int width) {
-  for (int x = 0; x < 3 * width; x += 3)
-    rgb[x] = bgr[x + 2], rgb[x + 1] = bgr[x + 1], rgb[x + 2] = bgr[x];
-}
-
-VECTORISED void resize_row(const Byte* __restrict top, const Byte* __restrict bottom, float down,
-                           int length, float* __restrict line, const Tap* __restrict columns,
-                           int width, int red, Byte* __restrict out) {
-  for (int x = 0; x < length; ++x) line[x] = top[x] + down * (bottom[x] - top[x]) + 0.5f;
-  for (int x = 0; x < width; ++x, out += 3) {
-    const float *left = line + 3 * columns[x].first, *right = line + 3 * columns[x].second;
-    const auto blend = [&](int c) { return Byte(left[c] + columns[x].weight * (right[c] - left[c])); };
-    out[0] = blend(red), out[1] = blend(1), out[2] = blend(2 - red);
-  }
 }
 
 constexpr int lanes = 8;
 
 // Along one axis: the first pixel of each cell between two logits, and each pixel's weight.
 struct Cells {
-  Cells(int source, int target, bool align_corners) : starts(source + 1, 0) {
-    for (const Tap& tap : taps(source, target, align_corners))
-      ++starts[tap.first + 1], weights.push_back(tap.weight);
-    for (int n = 0; n < source; ++n) starts[n + 1] += starts[n];
-    weights.resize(target + lanes);
+  explicit Cells(const std::vector<Tap>& taps) : starts(taps.back().first + 2, 0) {
+    for (const Tap& tap : taps) ++starts[tap.first + 1], weights.push_back(tap.weight);
+    for (int n = 0; n < count(); ++n) starts[n + 1] += starts[n];
+    weights.resize(taps.size() + lanes);
   }
+  int count() const { return int(starts.size()) - 1; }
   std::vector<int> starts;
   std::vector<float> weights;
 };
@@ -95,7 +70,7 @@ VECTORISED void decode_band(const Row& high, const Row& low, int classes, const 
                             const float* down, int rows, Byte* mask, std::size_t width) {
   using Floats = float __attribute__((vector_size(4 * lanes)));
   using Ids = int __attribute__((vector_size(4 * lanes)));
-  const int cells = int(across.starts.size()) - 1;
+  const int cells = across.count();
   for (int x = 0; x < cells; ++x)
     std::fill(mask + across.starts[x], mask + across.starts[x + 1], Byte(high.winners[x]));
   for (int y = 1; y < rows; ++y) std::memcpy(mask + y * width, mask, width);
@@ -130,32 +105,58 @@ VECTORISED void decode_band(const Row& high, const Row& low, int classes, const 
   }
 }
 
+// One row of confidence, between two rows of logits that have been widened to the image's width.
+VECTORISED void confidence_row(const float* __restrict upper, const float* __restrict lower, float down,
+                               int classes, int width, float* __restrict best, float* __restrict total) {
+  const auto score = [&](int at) { return upper[at] + down * (lower[at] - upper[at]); };
+  for (int x = 0; x < width; ++x) best[x] = -INFINITY, total[x] = 0;
+  for (int c = 0; c < classes; ++c)
+    for (int x = 0; x < width; ++x) best[x] = std::max(best[x], score(c * width + x));
+  for (int c = 0; c < classes; ++c)
+    for (int x = 0; x < width; ++x) {
+      // Unlike a call of exp, this is vectorised: exp(t)^16, by a series in t.
+      const float t = std::max((score(c * width + x) - best[x]) * (1.f / 16), -1.f);
+      float e = 1 + t * (1 + t * (1.f / 2 + t * (1.f / 6 + t * (1.f / 24 + t * (1.f / 120)))));
+      e *= e, e *= e, e *= e, e *= e;
+      total[x] += e;
+    }
+  for (int x = 0; x < width; ++x) total[x] = 1 / total[x];
+}
+
 }  // namespace
 
-void resize(const Image& image, Byte* out, Size size, Workers& workers) {
-  const bool same = size == Size{image.height, image.width}, bgr = image.order == Order::bgr;
-  const auto rows = taps(image.height, size.height, false);
-  const auto columns = taps(image.width, size.width, false);
-  const std::size_t length = std::size_t(3) * size.width;
-  workers.run(size.pixels() >> (same ? 18 : 16), [&](int part, int parts) {
-    std::vector<float> line(same ? 0 : 3 * image.width);
-    for (int y = size.height * part / parts; y < size.height * (part + 1) / parts; ++y) {
-      const Byte* top = image.data + rows[y].first * image.stride;
-      if (!same)
-        resize_row(top, image.data + rows[y].second * image.stride, rows[y].weight, int(line.size()),
-                   line.data(), columns.data(), size.width, bgr ? 2 : 0, out + y * length);
-      else if (bgr)
-        swap_row(top, out + y * length, size.width);
-      else
-        std::memcpy(out + y * length, top, length);
-    }
+void decode_confidence(const Logits& logits, const Placement& placement, bool align_corners, float* out,
+                       Workers& workers) {
+  const auto rows = taps(placement, &Size::height, logits.size, align_corners);
+  const auto columns = taps(placement, &Size::width, logits.size, align_corners);
+  const int height = placement.image.height, width = placement.image.width;
+  const std::size_t length = std::size_t(logits.classes) * width;
+  workers.run(placement.image.pixels() >> 15, [&](int part, int parts) {
+    std::vector<float> widened(2 * length), best(width);  // two rows of logits, by parity
+    int held[] = {-1, -1};
+    const auto widen = [&](int y) {
+      float* const row = &widened[(y & 1) * length];
+      for (int c = 0; c < logits.classes && held[y & 1] != y; ++c) {
+        const float* source = logits.data + y * logits.row + c * logits.plane;
+        for (int x = 0; x < width; ++x) {
+          const float left = source[columns[x].first * logits.pixel], right = source[columns[x].second * logits.pixel];
+          row[c * width + x] = left + columns[x].weight * (right - left);
+        }
+      }
+      return held[y & 1] = y, row;
+    };
+    for (int y = height * part / parts; y < height * (part + 1) / parts; ++y)
+      confidence_row(widen(rows[y].first), widen(rows[y].second), rows[y].weight, logits.classes, width,
+                     best.data(), out + std::size_t(y) * width);
   });
 }
 
-void decode_mask(const Logits& logits, Byte* mask, Size size, bool align_corners, Workers& workers) {
-  const int height = logits.size.height;
-  const Cells down(height, size.height, align_corners);
-  const Cells across(logits.size.width, size.width, align_corners);
+void decode_mask(const Logits& logits, const Placement& placement, bool align_corners, Byte* mask,
+                 Workers& workers) {
+  const Cells down(taps(placement, &Size::height, logits.size, align_corners));
+  const Cells across(taps(placement, &Size::width, logits.size, align_corners));
+  const Size size = placement.image;
+  const int height = down.count();
   workers.run(size.pixels() >> 17, [&](int part, int parts) {
     Row high, low;
     const int first = height * part / parts;

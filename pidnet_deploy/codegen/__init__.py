@@ -1,0 +1,1 @@
+"""Generating machine code for this processor, through llvmlite, the compiler under Numba."""

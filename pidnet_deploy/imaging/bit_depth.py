@@ -1,0 +1,80 @@
+"""Images with more than eight bits a sample, which the network gets as their top eight."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pidnet_deploy.core.errors import PidnetError
+
+_AMBIGUOUS_BELOW = 2**14
+_GREY_AND_ALPHA = "LA;16B"
+_OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
+
+
+def check_bits(bits: object) -> None:
+    """Validate a `bits` argument, which may be None."""
+    if bits is not None and not (isinstance(bits, int | np.integer) and 8 <= int(bits) <= 16):
+        raise PidnetError(f"bits must be from 8 to 16, not {bits!r}")
+
+
+def to_eight_bits(values: NDArray[Any], bits: int | None, what: str) -> NDArray[np.uint8]:
+    """Scale 16-bit samples. With no `bits`, they must be too bright to have 14 or fewer."""
+    largest = int(values.max())
+    if bits is None and 0 < largest < _AMBIGUOUS_BELOW:
+        raise PidnetError(
+            f"{what} has 16-bit samples, and none is above {largest:,}, so it may hold 10-, 12- or"
+            " 14-bit data; pass the camera's depth as --bits N (bits=N in Python), or 16 if the"
+            " image is only dark"
+        )
+    if bits is not None and largest >> bits:
+        raise PidnetError(
+            f"{what} has a sample of {largest:,}, which {bits} bits cannot hold; pass the camera's"
+            " depth as bits, or 16 if its data is in the top bits"
+        )
+    out = np.empty(values.shape, np.uint8)
+    return np.right_shift(values, int(bits or 16) - 8, out=out, casting="unsafe")
+
+
+def has_wide_colour(image: Image.Image) -> bool:
+    """Say whether an image that is not yet decoded has 16-bit colour, or 16-bit grey and alpha."""
+    tiles = getattr(image, "tile", None) or []
+    return image.mode in ("RGB", "RGBA", "RGBX") and any(
+        _raw_mode(tile).endswith(tuple(_OTHER_BYTE)) for tile in tiles
+    )
+
+
+def wide_colour(
+    reopen: Callable[[], AbstractContextManager[Image.Image]],
+    upright: Callable[[Image.Image], Image.Image],
+) -> NDArray[np.uint16]:
+    """Decode such an image. Pillow keeps one byte of a sample, so it is asked for each in turn."""
+    halves = []
+    for low in (False, True):
+        with reopen() as image:
+            file: Any = image
+            channels = [0, 0, 0] if _raw_mode(file.tile[0]) == _GREY_AND_ALPHA else [0, 1, 2]
+            file.tile = [_with_raw_mode(tile, low) for tile in file.tile]
+            halves.append(np.asarray(upright(image)).take(channels, 2).astype(np.uint16))
+    return np.bitwise_or(halves[0] << 8, halves[1])
+
+
+def _raw_mode(tile: Any) -> str:
+    decoder, _, _, arguments = tile
+    if decoder == "ppm":  # which would scale by the largest value that the header allows
+        return "RGB;16B" if arguments[-1] == 2**16 - 1 else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _with_raw_mode(tile: Any, low: bool) -> Any:
+    (decoder, extent, offset, arguments), mode = tile, _raw_mode(tile)
+    if low:  # grey and alpha have no other byte order, but as ARGB their second byte is red
+        mode = "ARGB" if mode == _GREY_AND_ALPHA else mode[:-3] + _OTHER_BYTE[mode[-3:]]
+    if decoder == "ppm":
+        decoder, arguments = "raw", mode
+    arguments = (mode, *arguments[1:]) if isinstance(arguments, tuple) else mode
+    return getattr(tile, "_make", tuple)((decoder, extent, offset, arguments))

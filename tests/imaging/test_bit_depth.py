@@ -1,0 +1,103 @@
+import struct
+import zlib
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from pidnet_deploy import PidnetError, Segmenter
+from pidnet_deploy.imaging.images import to_pixels
+from pidnet_deploy.imaging.scene import street_scene
+from tests.support import command, refused, save, street_labels
+
+SCENE = street_scene((24, 32))
+RAW = [cv2.IMWRITE_TIFF_COMPRESSION, 1]
+
+
+def widened(image, bits):
+    noise = np.random.default_rng(0).integers(0, 2 ** (bits - 8), image.shape)
+    return (image.astype(np.uint16) << (bits - 8) | noise).astype(np.uint16)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+@pytest.mark.parametrize(
+    ("name", "channels", "options"),
+    [
+        *((name, n, []) for name in ("a.png", "a.tif") for n in (1, 3, 4)),
+        *(("a.tif", n, RAW) for n in (1, 3)),
+        ("a.pgm", 1, []),
+        ("a.ppm", 3, []),
+    ],
+)
+def test_a_16_bit_file_is_right_with_bits_and_else_right_or_refused(name, channels, options, bits):
+    wide = widened(SCENE, bits)[..., [2, 1, 0, 0][:channels]]
+    wide[..., 3:] = 2**16 - 1
+    assert cv2.imwrite(name, wide, options)
+    expected = SCENE[..., [2, 2, 2]] if channels == 1 else SCENE
+    assert np.array_equal(to_pixels(name, bits), expected)
+    with Image.open(name) as image:
+        assert np.array_equal(to_pixels(image, bits), expected)
+    if bits == 16:
+        assert np.array_equal(to_pixels(name), expected)
+    else:
+        with pytest.raises(PidnetError, match=f"{name} .* --bits"):
+            to_pixels(name)
+    with pytest.raises(PidnetError, match="cannot hold"):
+        to_pixels(name, bits - 2)
+
+
+def test_16_bit_grey_with_alpha():
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    samples = widened(SCENE[..., :2], 12).astype(">u2")
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in samples))
+    parts = (
+        (b"IHDR", struct.pack(">IIBBBBB", 32, 24, 16, 4, 0, 0, 0)),
+        (b"IDAT", rows),
+        (b"IEND", b""),
+    )
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts))
+    assert np.array_equal(to_pixels("a.png", 12), SCENE[..., [0, 0, 0]])
+
+
+def test_a_16_bit_array_needs_bits(small_onnx):
+    with Segmenter(small_onnx, bits=12) as segmenter:
+        wide, plain = segmenter.predict(widened(SCENE, 12)), segmenter.predict(SCENE)
+    assert np.array_equal(wide.mask, plain.mask)
+    with pytest.raises(PidnetError, match="bits=N"):
+        to_pixels(widened(SCENE, 16))
+    for bits in (7, 17, 10.0, "10"):
+        with pytest.raises(PidnetError, match="from 8 to 16"):
+            Segmenter(small_onnx, bits=bits)
+
+
+def test_a_fourth_band_is_reported_once_for_a_folder(caplog):
+    for name in ("a.tif", "b.tif"):
+        assert np.array_equal(to_pixels(save(SCENE[..., [0, 1, 2, 1]], Path.cwd() / name)), SCENE)
+    [warning] = caplog.messages
+    assert "a.tif has 4 bands" in warning
+
+
+@pytest.mark.usefixtures("untimed", "first_int8")
+def test_every_command_takes_bits(capsys, small_onnx):
+    for n in range(2):
+        labels = save(street_labels((64, 96)), f"data/masks/{n}.png")
+        save(SCENE, name := str(labels).replace("masks", "images"))
+        cv2.imwrite(name, widened(street_scene((64, 96), n), 10))
+    for line in (
+        ("predict", "--engine", small_onnx, "data/images/0.png"),
+        ("bench", "--engine", small_onnx, "--data", "data/images"),
+        ("data", "data", "--classes", "camvid"),
+        ("export", "--weights", "random", "--size", "64x96", "--int8", "--calib", "data/images"),
+    ):
+        assert "--bits" in refused(capsys, *line)
+        assert command(*line, "--bits", 10) == 0
+    for name in ("train", "compress", "deploy"):
+        arguments = name, "--weights", "camvid", "--data", "data"
+        assert command(*arguments, "--bits", 9) == 2
+        assert "9 bits cannot hold" in capsys.readouterr().err
