@@ -19,6 +19,7 @@ from typing import Any, NoReturn, get_args
 from pidnet_deploy.artifacts.card import ORIGINAL, PACKAGED, PACKAGED_FAST, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.version import VERSION
 from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
 from pidnet_deploy.models.registry import preset_names
 from pidnet_deploy.runtime.select import BACKENDS
@@ -31,6 +32,10 @@ class Parser(ArgumentParser):
     """Reports a usage error in one line."""
 
     argv: Sequence[str] = ()  # so that any address among the arguments can be redacted
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {redact(message, self.argv)} (see --help)\n")

@@ -16,7 +16,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--data", required=True, metavar="D", help="a data set; docs/data.md lists the formats")
     add("--variant", metavar=shell.VARIANT_NAMES, help="default: that of --weights, or s")
-    add("--recipe", metavar="FILE", help=f"a TOML file, or one of {', '.join(NAMES)}")
+    add(
+        "--recipe",
+        metavar="FILE",
+        help=f"a TOML file, or {', '.join(NAMES)}, or such as table2-row1",
+    )
     add(
         "--weights",
         metavar="W",

@@ -25,6 +25,7 @@ from pidnet_deploy.compiler.ir import (
 )
 
 Dims = tuple[Dim, ...]  # the result of a Shape node, which is known without running the graph
+_MAX_KERNEL = 7
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Relu", "Sigmoid")
 
 
@@ -122,7 +123,7 @@ class _NodeReader:
     ) -> Node:
         kernel = [*weights.type.shape[2:]]
         size, stride = self._square_window({"kernel_shape": kernel} | window)
-        self.require(kernel == [size] * 2 and size in (1, 3), f"a {size}x{size} conv")
+        self.require(kernel == [size] * 2 and size <= _MAX_KERNEL, f"a {size}x{size} conv")
         self.require(stride in (1, 2), f"a conv with a stride of {stride}")
         self.require(group > 0, f"a conv with {group} groups")
         bias = bias or self._constant(np.zeros(weights.type.resolve((1, 1, 1))[0], np.float32))
@@ -130,10 +131,15 @@ class _NodeReader:
 
     def read_averagepool(self, x: Node, *, count_include_pad: int = 0, **window: Any) -> Node:
         self.require(count_include_pad, "pooling that does not count its padding")
-        return self._node(ops.AveragePool(*self._square_window(window)), x)
+        return self._node(ops.Pool(*self._square_window(window)), x)
+
+    def read_maxpool(self, x: Node, *, storage_order: int = 0, **window: Any) -> Node:
+        size, stride = self._square_window(window)
+        self.require(self._outputs == 1 and size <= _MAX_KERNEL, "max pooling of this kind")
+        return self._node(ops.Pool(size, stride, maximum=True), x)
 
     def read_globalaveragepool(self, x: Node) -> Node:
-        return self._node(ops.AveragePool(0), x)
+        return self._node(ops.Pool(0), x)
 
     def read_resize(
         self,
@@ -143,12 +149,21 @@ class _NodeReader:
         sizes: Node | Dims | None = None,
         **attributes: Any,
     ) -> Node:
-        self.require(attributes.pop("mode", None) == b"linear", "resizing that is not bilinear")
+        mode, default = attributes.pop("mode", b"nearest"), b"half_pixel"
+        rule = attributes.pop("coordinate_transformation_mode", default)
+        nearest = (mode, rule, attributes.get("nearest_mode")) == (
+            b"nearest",
+            b"asymmetric",
+            b"floor",
+        )
+        self.require(
+            nearest or mode == b"linear", "resizing that is not bilinear, nor PyTorch's nearest,"
+        )
+        self.require(nearest or rule == default, f"Resize with {rule.decode(errors='replace')}")
         for unused in ("cubic_coeff_a", "nearest_mode", "extrapolation_value"):
             attributes.pop(unused, None)
         self._require_defaults(
             attributes,
-            coordinate_transformation_mode=b"half_pixel",
             antialias=0,
             exclude_outside=0,
             keep_aspect_ratio_policy=b"stretch",
@@ -157,7 +172,7 @@ class _NodeReader:
         shape = self._dims(sizes)
         valid = len(shape) == 4 and all(not isinstance(dim, int) or dim > 0 for dim in shape)
         self.require(valid and shape[:2] == x.type.shape[:2], "resizing the batch or the channels")
-        return self._node(ops.Resize(shape[2:]), x)
+        return self._node(ops.Resize(shape[2:], nearest), x)
 
     def read_reducesum(
         self, x: Node, axes: Node, *, keepdims: int = 1, noop_with_empty_axes: int = 0

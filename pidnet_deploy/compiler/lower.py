@@ -100,10 +100,12 @@ class StepBuilder:
                 return self._constant(values)
             case ops.Conv(stride):
                 return self._conv_sums(node, stride)
-            case ops.Resize():
-                return self._read(Term("resize", size=node.type.channels), node.inputs[0])
-            case ops.AveragePool(window, stride):
-                return self._read(Term("pool", size=window, stride=stride), node.inputs[0])
+            case ops.Resize(_, nearest):
+                leaf = Term("resize", size=node.type.channels, nearest=nearest)
+                return self._read(leaf, node.inputs[0])
+            case ops.Pool(window, stride, maximum):
+                leaf = Term("max_pool" if maximum else "pool", size=window, stride=stride)
+                return self._read(leaf, node.inputs[0])
         args = tuple(map(self._term, node.inputs))
         match node.op:
             case ops.Elementwise(kind):

@@ -127,11 +127,12 @@ class Conv(Op):
 
 
 @dataclass(frozen=True)
-class AveragePool(Op):
-    """The mean of a square window, with padding of half its size that counts as zeros."""
+class Pool(Op):
+    """A square window's mean or maximum. Its padding, of half its size, counts as 0 in a mean."""
 
     window: int  # 0 is the whole map
     stride: int = 1
+    maximum: bool = False
 
     def infer(self, *inputs: Type) -> Type:
         size = _downsampled(inputs[0], self.stride) if self.window else (1, 1)
@@ -140,9 +141,10 @@ class AveragePool(Op):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    """Bilinear resizing, with corners that are not aligned."""
+    """Bilinear resizing with corners that are not aligned, or PyTorch's nearest-neighbour kind."""
 
     size: tuple[Dim, ...] = field(repr=False)
+    nearest: bool = False
 
     def infer(self, *inputs: Type) -> Type:
         return Type((*_map(inputs[0]).shape[:2], *self.size))

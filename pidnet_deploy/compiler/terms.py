@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, left in its low bits
-Leaf = Literal["conv", "scalar", "per_channel", "load", "resize", "pool"]
+Leaf = Literal["conv", "scalar", "per_channel", "load", "resize", "pool", "max_pool"]
 Operator = Literal["add", "sub", "mul", "relu", "sigmoid", "clamp", "round", "channel_sum"]
 
 
@@ -30,6 +30,7 @@ class Term(NamedTuple):
     source: Access = Access(0)  # what a leaf reads
     size: int = 0  # a pool's window, or the channels in a sum or a resize
     stride: int = 0  # a pool's
+    nearest: bool = False  # a resize's
 
     @property
     def uniform(self) -> bool:
@@ -94,7 +95,11 @@ class Emitter(ABC, Generic[V, C]):
 
     @abstractmethod
     def pool(self, term: Term, channels: C) -> V:
-        """Read a map through `ops.AveragePool`."""
+        """Read a map through an `ops.Pool` that takes the mean."""
+
+    @abstractmethod
+    def max_pool(self, term: Term, channels: C) -> V:
+        """Read a map through one that takes the maximum. Keep NaN, as `relu` does."""
 
     @abstractmethod
     def channel_sum(self, term: Term, channels: C) -> V:

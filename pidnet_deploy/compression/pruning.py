@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.compression.channels import ChannelGraph, Layout, trace_channels, width_of
 from pidnet_deploy.evaluation.compression_results import Footprint
-from pidnet_deploy.models.architecture import StateDict
+from pidnet_deploy.models.architecture import StateDict, Variant
 from pidnet_deploy.models.network import Network
 from pidnet_deploy.models.registry import variant_of
 
@@ -139,6 +139,12 @@ def footprint(model: Network, size: Size, origins: Mapping[str, str] | None = No
     )
     widths = {origins[k] if origins else k: v for k, v in conv_widths(model).items()}
     return Footprint(multiply_adds, sum(tensor.numel() for tensor in model.parameters()), widths)
+
+
+def variant_footprint(variant: Variant, classes: int, size: Size) -> Footprint:
+    """Measure a network's size from its config alone."""
+    with torch.device("meta"):
+        return footprint(variant.build(classes, auxiliary=False).eval(), size)
 
 
 def conv_widths(model: nn.Module) -> dict[str, int]:

@@ -46,7 +46,7 @@ def _layer(builder: Builder, name: str, layer: nn.Module, x: str) -> str:
     match layer:
         case nn.Identity():
             return x
-        case nn.Conv2d():
+        case nn.Conv2d(dilation=(1, 1)):
             parameters = [
                 builder.constant(f"{name}.{kind}", tensor.numpy())
                 for kind, tensor in layer.named_parameters()
@@ -61,15 +61,16 @@ def _layer(builder: Builder, name: str, layer: nn.Module, x: str) -> str:
                 pads=layer.padding * 2,
                 group=layer.groups,
             )
-        case nn.AvgPool2d():
+        case nn.AvgPool2d() | nn.MaxPool2d(dilation=1, ceil_mode=False):
+            is_mean = isinstance(layer, nn.AvgPool2d)
             return builder.op(
-                "AveragePool",
+                "AveragePool" if is_mean else "MaxPool",
                 name,
                 x,
                 kernel_shape=[layer.kernel_size] * 2,
                 strides=[layer.stride] * 2,
                 pads=[layer.padding] * 4,
-                count_include_pad=int(layer.count_include_pad),
+                count_include_pad=int(getattr(layer, "count_include_pad", 0)) if is_mean else None,
             )
         case nn.AdaptiveAvgPool2d(output_size=1):
             return builder.op("GlobalAveragePool", name, x)
@@ -92,6 +93,11 @@ def _call(builder: Builder, node: fx.Node, args: Any, options: Any) -> Any:
         return args[0][args[1]]
     if target is functional.interpolate:
         sizes = builder.with_size(f"{scope}.up", args[0], options["size"])
+        if options["mode"] == "nearest":
+            rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            return builder.op(
+                "Resize", f"{scope}.up", args[0], "", "", sizes, mode="nearest", **rule
+            )
         return builder.resize(f"{scope}.up", args[0], sizes, align_corners=options["align_corners"])
     if target is torch.cat:
         return builder.op("Concat", f"{scope}.concat", *args[0], axis=args[1])

@@ -174,3 +174,18 @@ class DeployResult(Struct, kw_only=True):
     def trades_accuracy(self) -> bool:
         """Say whether the run had a latency limit or several weights."""
         return self.max_latency_ms is not None or len(self.weights) > 1
+
+
+class FileInfo(Struct, kw_only=True):
+    """What `pidnet-info` reads from a model's file."""
+
+    schema_version: int = 1
+    file: str
+    kind: str
+    bytes: int
+    sha256: str
+    needs: str
+    parameters: int | None  # None without torch
+    multiply_adds: int | None  # of its convs, for one image
+    counted_at: Size
+    card: Card

@@ -44,8 +44,9 @@ class Architecture(ABC, Generic[ConfigT]):
     label: str  # for people
     config_type: type[ConfigT]
     presets: Mapping[str, ConfigT]  # by variant; no two architectures share a variant's name
+    aliases: Mapping[str, str] = {}  # other names of presets
     downloads: Mapping[str, Mapping[str, Download]] = {}  # such as ["cityscapes"]["s"]
-    heads: tuple[HeadSpec, ...]  # the main one first
+    heads: tuple[HeadSpec, ...]  # the main one first; a network sets those that it lacks to None
     output_stride: int
     align_corners: bool  # in the upsampling from the logits to the mask
     mean, std = MEAN, STD

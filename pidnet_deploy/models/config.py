@@ -35,6 +35,30 @@ class Block(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 Stage = Annotated[tuple[Block, ...], Meta(max_length=256)]
+StridedStage = Annotated[tuple[Block, ...], Meta(min_length=1, max_length=256)]
+
+
+def basic_stage(width: int, depth: int, first: Literal["identity", "conv"] = "identity") -> Stage:
+    """Return a stage of basic blocks, whose first has this shortcut."""
+    return Block((width,), width, first), *[Block((width,), width)] * (depth - 1)
+
+
+def bottleneck(width: int, shortcut: Literal["identity", "conv"] = "conv") -> Block:
+    """Return a bottleneck that is half as wide inside."""
+    return Block((width // 2, width // 2), width, shortcut)
+
+
+class BoundaryConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The boundary branch and Bag of a two-branch network."""
+
+    blocks: tuple[Block, Block, Block]  # the last is as wide as the two branches that Bag merges
+    fusion_width: Width
+    head_width: Width
+
+    @classmethod
+    def of(cls, c: int, width: int) -> "BoundaryConfig":
+        """Follow PIDNet-S, for a base width C."""
+        return cls((Block((c,), c, "conv"), bottleneck(2 * c), bottleneck(width)), width, c)
 
 
 def width_after(blocks: Sequence[Block], inputs: int) -> int:

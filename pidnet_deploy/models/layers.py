@@ -14,6 +14,14 @@ def upsample(x: Tensor, like: Tensor) -> Tensor:
     return functional.interpolate(x, like.shape[2:], mode="bilinear", align_corners=False)
 
 
+def initialise(network: nn.Module) -> None:
+    """Draw every conv's weights by Kaiming's rule."""
+    for module in network.modules():
+        # On the meta device, where checkpoints are loaded, this would import torch's compiler.
+        if isinstance(module, nn.Conv2d) and not module.weight.is_meta:
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+
 class ConvBn(nn.Module):
     """Conv and BN, then an optional residual and ReLU."""
 

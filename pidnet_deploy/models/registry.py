@@ -6,10 +6,15 @@ import msgspec
 
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.models import pidnet
+from pidnet_deploy.models import bisenet, ddrnet, pidnet
 from pidnet_deploy.models.architecture import CUSTOM, Architecture, Variant
 
-ARCHITECTURES: list[Architecture[Any]] = [pidnet.PIDNetArchitecture()]
+# A checkpoint's keys are offered to the last first, so a new entry can claim keys like PIDNet's.
+ARCHITECTURES: list[Architecture[Any]] = [
+    pidnet.PIDNetArchitecture(),
+    ddrnet.DDRNetArchitecture(),
+    bisenet.BiSeNetArchitecture(),
+]
 DEFAULT_VARIANT = "s"  # also that of the packaged weights
 
 
@@ -21,9 +26,10 @@ def preset_names() -> list[str]:
 def find_variant(name: str) -> Variant:
     """Look up a preset by its name or its title, such as "s", "M" or "PIDNet-L"."""
     for architecture in ARCHITECTURES:
-        for preset, config in architecture.presets.items():
-            if _letters(name) in (_letters(preset), _letters(architecture.title(preset))):
-                return Variant(architecture, preset, config)
+        names = {preset: preset for preset in architecture.presets} | dict(architecture.aliases)
+        for known, preset in names.items():
+            if _letters(name) in (_letters(known), _letters(architecture.title(known))):
+                return Variant(architecture, preset, architecture.presets[preset])
     if name == CUSTOM:
         raise PidnetError(f"the variant {CUSTOM} has no widths of its own; pass its checkpoint")
     raise PidnetError(f"unknown variant {name!r}; choose from {', '.join(preset_names())}")

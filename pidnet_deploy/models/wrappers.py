@@ -55,7 +55,7 @@ def find_networks(tensors: StateDict, architectures: Sequence[Architecture[Any]]
         if len(found) == _MOST_NETWORKS:
             break
         inside = {key[len(prefix) :]: x for key, x in tensors.items() if key.startswith(prefix)}
-        for architecture in architectures:
+        for architecture in reversed(architectures):
             names = architecture.translate_keys([*inside])
             if names and len({*names.values()}) == len(names):
                 state = {ours: inside[theirs] for theirs, ours in names.items()}

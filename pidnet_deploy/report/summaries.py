@@ -5,6 +5,8 @@ from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, format_size
 from pidnet_deploy.artifacts.plan import card_path
+from pidnet_deploy.core.errors import install_hint
+from pidnet_deploy.evaluation.results import FileInfo
 from pidnet_deploy.runtime.segmenter import Segmenter
 
 _MAX_FILES_NAMED = 4
@@ -18,6 +20,26 @@ def export_summary(path: Path, card: Card, logit_error: float | None) -> str:
     else:
         lines.append(f"Its logits differ from PyTorch's by {logit_error:.1e} of their size.")
     return "\n".join(filter(None, [*lines, card.notice()]))
+
+
+def info_summary(info: FileInfo) -> str:
+    """Describe a model's file."""
+    card, size = info.card, f"the counts need torch: {install_hint('export')}"
+    if info.parameters and info.multiply_adds:
+        work = f"{info.multiply_adds / 1e9:.2f} GMAC at {format_size(info.counted_at)}"
+        size = f"{info.parameters / 1e6:.2f}M parameters, {work}"
+    rows = {
+        "File": f"{info.file}: {info.kind}, {info.bytes:,} bytes",
+        "SHA-256": info.sha256,
+        "Model": card.describe(),
+        "Weights": f"{card.weights.name}, SHA-256 {card.weights.sha256}",
+        "Network": size,
+        "Classes": ", ".join(card.classes),
+        "Needs": info.needs,
+    }
+    lines = [f"{name + ':':9}{text}" for name, text in rows.items()]
+    calibration = card.calibration and card.calibration.describe()
+    return "\n".join(filter(None, [*lines, calibration, card.notice()]))
 
 
 def engine_summary(path: Path, card: Card, *, calibrated: bool, cpu: str | None = None) -> str:

@@ -21,7 +21,7 @@ from pidnet_deploy.training.recipe import LossSettings
 
 TEMPERATURE = 2  # of the softmax, in distillation
 _HARD_LOSS = -math.log(0.9)  # a pixel is hard if its class has less than this probability
-_BOUNDARY_LOGIT = math.log(0.8 / 0.2)  # a pixel is at a boundary above a probability of 0.8
+_BOUNDARY_THRESHOLD = 0.8  # a pixel is at a boundary above this probability
 _RIDGE = 1e-3
 _SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}  # to fit a CPU's cache, or to fill a GPU
 
@@ -72,7 +72,9 @@ def losses(
         balance = edge_share + edges * (1 - 2 * edge_share)  # each side gets the other's share
         boundary = functional.binary_cross_entropy_with_logits(scores, edges, balance)
         if settings.boundary_aware:
-            aware = _ohem_mean(cross_entropy, weight, known & (scores > _BOUNDARY_LOGIT), kept)
+            threshold = settings.boundary_threshold or _BOUNDARY_THRESHOLD
+            at_boundary = scores > math.log(threshold / (1 - threshold))
+            aware = _ohem_mean(cross_entropy, weight, known & at_boundary, kept)
     if settings.overlap:
         overlap = soft_iou_loss(outputs.main.float(), labels, align_corners)
     return LossTerms(auxiliary, boundary, main, aware, overlap)

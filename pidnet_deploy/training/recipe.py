@@ -13,6 +13,7 @@ from pidnet_deploy.core.files import PathLike, printable, read_text
 from pidnet_deploy.core.limits import MAX_SIDE, check_size
 
 PACKAGED = Path(__file__).with_name("recipes")
+_ABLATIONS = PACKAGED.with_name("ablations.toml")
 NAMES = tuple(sorted(file.stem for file in PACKAGED.glob("*.toml")))
 
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
@@ -27,6 +28,7 @@ class LossSettings(Struct, frozen=True, forbid_unknown_fields=True):
     detail: Amount = 0.4  # l0, for each auxiliary head
     boundary: Amount = 20.0  # l1
     boundary_aware: Amount = 1.0  # l3
+    boundary_threshold: Annotated[float, Meta(gt=0, lt=1)] | UnsetType = UNSET  # for l3
     ohem: bool = True
     kept: Annotated[int, Meta(ge=1)] = 131_072  # pixels of a batch that OHEM keeps at least
     kept_per_images: Annotated[int, Meta(ge=1)] | UnsetType = UNSET  # or each process's batch
@@ -57,6 +59,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     epochs: Annotated[int, Meta(ge=1, le=10**6)] = 100
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 8  # BN needs two images after global pooling
     seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
+    train_on_val: bool | UnsetType = UNSET
     crop: tuple[CropSide, CropSide] | None = None
     scales: tuple[Scale, Scale] = (0.5, 2.0)
     padding: Byte | UnsetType = UNSET  # the grey level where the scaled image falls short
@@ -106,6 +109,10 @@ def as_in_release_0_2(recipe: Recipe) -> Recipe:
     return msgspec.structs.replace(recipe, scales=(0.5, 2.0), padding=UNSET, losses=losses)
 
 
+def _ablations() -> dict[str, dict[str, Any]]:
+    return msgspec.toml.decode(read_text(_ABLATIONS))
+
+
 def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe:
     """Read a recipe, and apply the arguments that are not None."""
     given = {
@@ -116,10 +123,14 @@ def resolve_recipe(source: PathLike | Recipe | None, **overrides: Any) -> Recipe
     try:
         if source is None or isinstance(source, Recipe):
             fields = msgspec.to_builtins(source or Recipe())
+        elif isinstance(source, str) and (row := _ablations().get(source)):
+            fields = msgspec.toml.decode(read_text(PACKAGED / "cityscapes.toml"))
+            fields |= row | {"losses": fields["losses"] | row.get("losses", {})}
         else:
             file = PACKAGED / f"{source}.toml" if source in NAMES else Path(source)
             if not file.suffix and not file.exists():
-                raise PidnetError(f"{file} is neither a file nor a recipe ({', '.join(NAMES)})")
+                names = ", ".join([*NAMES, *_ablations()])
+                raise PidnetError(f"{file} is neither a file nor a recipe ({names})")
             fields = msgspec.toml.decode("\n".join(read_text(file).splitlines()))
         return msgspec.convert(fields | given, Recipe)
     except msgspec.DecodeError as error:

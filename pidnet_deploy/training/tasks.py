@@ -102,7 +102,8 @@ class Segmentation(Task):
     ) -> None:
         self._recipe, self._variant = recipe, variant
         train, validation = training_splits(data, stated)
-        self._train, self._validation = train.samples, validation.samples
+        self._validation = validation.samples
+        self._train = train.samples + (validation.samples if recipe.train_on_val is True else ())
         self.train_size, self.validation_size = len(self._train), len(self._validation)
         survey = Survey.of([train, validation], progress)
         assert survey.reader
@@ -131,7 +132,8 @@ class Segmentation(Task):
         self._rare = seen.rare_classes
         self._teacher = None
         if recipe.teacher:
-            self._teacher = Teacher(recipe.teacher, self._train, seen.contents, device, progress)
+            data_key = seen.contents + (held.contents if recipe.train_on_val is True else "")
+            self._teacher = Teacher(recipe.teacher, self._train, data_key, device, progress)
         teacher = self._teacher.identity if self._teacher else ""
         self.contents = sha256((seen.contents + held.contents + teacher).encode())
         self.card = variant.card(
@@ -144,6 +146,8 @@ class Segmentation(Task):
         )
         self.metadata = {METADATA_KEY: self.card.to_json()}
         _log.info("Training on %s. Validating on %s.", train.describe(), validation.describe())
+        if recipe.train_on_val is True:
+            _log.warning("The validation images are trained on too, so their score is inflated.")
         sizes = format_size(self.crop), format_size(self._size)
         _log.info("It learns from crops of %s, and is scored and exported at %s.", *sizes)
 
@@ -151,6 +155,8 @@ class Segmentation(Task):
         model, settings = self._variant.build(len(self.classes)), self._recipe.losses
         loss_weights = {"main": 1, "auxiliary": settings.detail, "boundary": settings.boundary}
         for head in self._variant.architecture.heads:
+            if getattr(model, head.module) is None:
+                continue
             model.get_submodule(head.module).requires_grad_(loss_weights[head.role] > 0)
             # Kaiming's rule, by fan out, starts a layer with few outputs at very large scores.
             nn.init.normal_(model.get_parameter(f"{head.last_conv}.weight"), std=0.01)

@@ -46,7 +46,15 @@ def _any_size(w):
     )
 
 
+def _resnet_stem(w):
+    x = w.conv(w.image, 12, 7, 2)
+    pooled = w.map("MaxPool", x, stride=4, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return w.map("Add", x, w.resize(w.conv(pooled, 12, 5), x, mode="nearest", **rule))
+
+
 CASES = {
+    "large convs, max pooling and nearest resizing": _resnet_stem,
     "stem": _stem,
     "residual": _residual,
     "attention": _attention,

@@ -42,12 +42,14 @@ def _compute(node, inputs, shape, images):
         case ops.Conv(stride, groups), [x, weights, bias, *scales]:
             weights = weights * scales[0].view(-1, 1, 1, 1) if scales else weights
             return functional.conv2d(x, weights, bias, stride, weights.shape[2] // 2, 1, groups)
-        case ops.AveragePool(0), [x]:
+        case ops.Pool(0), [x]:
             return x.mean((2, 3), True)
-        case ops.AveragePool(window, stride), [x]:
-            return functional.avg_pool2d(x, window, stride, window // 2)
-        case ops.Resize(), [x]:
-            return functional.interpolate(x, shape[2:], mode="bilinear")
+        case ops.Pool(window, stride, maximum), [x]:
+            return (functional.max_pool2d if maximum else functional.avg_pool2d)(
+                x, window, stride, window // 2
+            )
+        case ops.Resize(_, nearest), [x]:
+            return functional.interpolate(x, shape[2:], mode="nearest" if nearest else "bilinear")
         case ops.ChannelSum(), [x]:
             return x.sum(1, True)
         case ops.Slice(start, stop), [x]:

@@ -19,7 +19,7 @@ def mismatched_pair(w, x):
 
 CASES = {
     "the operator Tanh": lambda w, x: w.map("Tanh", x),
-    "a 5x5 conv": lambda w, x: w.conv(x, 8, 5),
+    "a 9x9 conv": lambda w, x: w.conv(x, 8, 9),
     "a stride of 3": lambda w, x: w.conv(x, 8, stride=3),
     "Conv with dilations": lambda w, x: w.conv(x, 8, dilations=[2, 2]),
     "Conv with pads": lambda w, x: w.conv(x, 8, pads=[0, 0, 2, 2]),

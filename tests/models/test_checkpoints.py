@@ -233,7 +233,7 @@ def test_of_two_networks_the_usual_one_is_taken_or_the_user_chooses(raw, caplog)
 
 def test_another_architecture_is_called_that(shared):
     [file] = (shared / "reference" / "keys").glob("ddrnet*slim*.tsv")
-    rows = (line.split("\t") for line in file.read_text().splitlines())
+    rows = (line.replace("down", "over").split("\t") for line in file.read_text().splitlines())
     torch.save({key: torch.ones([*map(int, re.findall(r"\d+", s))]) for key, s in rows}, "w.pt")
     with pytest.raises(PidnetError, match="none of ours"):
         load_model("w.pt")

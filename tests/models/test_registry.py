@@ -79,7 +79,7 @@ def test_it_saves_and_loads(tiny):
         assert (card.output_stride, card.align_corners, card.mean) == (4, False, tiny.mean)
         torch.testing.assert_close(loaded.state_dict(), model.state_dict())
     torch.save({"other": torch.ones(1)}, "other.pt")
-    with pytest.raises(PidnetError, match="not a PIDNet or Tiny checkpoint"):
+    with pytest.raises(PidnetError, match=r"not a PIDNet or .* or Tiny checkpoint"):
         load_model("other.pt")
 
 

@@ -23,7 +23,7 @@ from pidnet_deploy.compiler.terms import Access, Output, Term
 
 @dataclass(frozen=True)
 class Direct(Kernel):
-    """A 1x1 or 3x3 conv, and the pointwise terms that follow it."""
+    """A conv of any odd size, and the pointwise terms that follow it."""
 
     source: Access
     weights: int  # their slot

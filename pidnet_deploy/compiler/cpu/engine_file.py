@@ -61,24 +61,27 @@ def pack(header: Header, code: bytes, constants: bytes) -> bytes:
     return MAGIC + sha256(rest).encode() + rest
 
 
+def unpack(data: bytes, path: Path) -> tuple[Header, Card, bytes]:
+    """Return a file's header, its card, and its code with its constants."""
+    if data[len(MAGIC) : _HASH_END] != sha256(rest := data[_HASH_END:]).encode():
+        raise PidnetError(
+            f"{path} is cut off or damaged; copy it again, or run pidnet-build-engine --cpu"
+        )
+    line, _, body = rest.partition(b"\n")
+    try:
+        header = msgspec.json.decode(line, type=Header)
+        if header.format_version != FORMAT_VERSION:
+            raise msgspec.DecodeError("its format version differs")
+    except msgspec.DecodeError as error:
+        raise PidnetError(f"{path} is from another release ({error}); build it again") from error
+    return header, parse_card(bytes(header.card).decode(), path), body
+
+
 class CpuEngine:
     """An engine's file, with its machine code loaded."""
 
     def __init__(self, data: bytes, path: Path) -> None:
-        if data[len(MAGIC) : _HASH_END] != sha256(rest := data[_HASH_END:]).encode():
-            raise PidnetError(
-                f"{path} is cut off or damaged; copy it again, or run pidnet-build-engine --cpu"
-            )
-        line, _, self._body = rest.partition(b"\n")
-        try:
-            self._header = msgspec.json.decode(line, type=Header)
-            if self._header.format_version != FORMAT_VERSION:
-                raise msgspec.DecodeError("its format version differs")
-        except msgspec.DecodeError as error:
-            raise PidnetError(
-                f"{path} is from another release ({error}); build it again"
-            ) from error
-        self.card: Card = parse_card(bytes(self._header.card).decode(), path)
+        self._header, self.card, self._body = unpack(data, path)
         if len(self.card.classes) == 1:
             raise PidnetError(f"{path} has one class and no background; build it again")
         offered = {flag for name, flag in FLAGS.items() if host().has(name)}

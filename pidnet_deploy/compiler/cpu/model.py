@@ -23,7 +23,12 @@ class CpuProgram:
         self.image, self.classes = program.image, program.classes
         self.kernels, self.steps = zip(*select_kernels(program, target), strict=True)
         self.functions = [*map(_function, self.kernels, (len(s.operands) for s in self.steps))]
-        self.memory_owners = share_memory(self.steps)
+        self.memory_owners = owners = share_memory(self.steps)
+        self.borders = dict.fromkeys(owners.values(), 1)  # in pixels, for the padding of convs
+        for step in self.steps:
+            if step.conv and step.conv.size > 3:
+                owner = owners[step.view(step.conv.source.slot).buffer]
+                self.borders[owner] = max(self.borders[owner], step.conv.size // 2)
 
 
 class CpuModel(CpuProgram):

@@ -59,8 +59,8 @@ class PixelEmitter(Emitter[Value, Value]):
             a, b = ((pixel + (channels + n) * 4).load(self._code.floats) for n in (0, term.size))
             return a + across * (b - a)
         source, output = self._args.operands[term.source.slot], self._args.operands[0]
-        top, bottom, down = taps(self._y, source.height, output.height)
-        left, right, across = taps(self._x, source.width, output.width)
+        top, bottom, down = taps(self._y, source.height, output.height, term.nearest)
+        left, right, across = taps(self._x, source.width, output.width, term.nearest)
         a, b, c, d = (
             self._args.load(term.source, y, x, channels)
             for y in (top, bottom)
@@ -84,6 +84,22 @@ class PixelEmitter(Emitter[Value, Value]):
                 total.set(total.get() + self._args.load(term.source, y, x, channels))
         area = code.integer(window**2) if window else source.height * source.width
         return total.get() / area.cast("sitofp", FLOAT).splat()
+
+    def max_pool(self, term: Term, channels: Value) -> Value:
+        source, offsets = self._args.operands[term.source.slot], range(term.size)
+        # Repeating the edge in place of the padding changes no maximum.
+        rows, columns = (
+            [
+                (at * term.stride + (n - term.size // 2)).at_least(0).at_most(end - 1)
+                for n in offsets
+            ]
+            for at, end in ((self._y, source.height), (self._x, source.width))
+        )
+        values = [self._args.load(term.source, y, x, channels) for y in rows for x in columns]
+        largest = reduce(Value.at_least, values)
+        if term.source.itemsize == 1:
+            return largest
+        return largest + reduce(self.add, values) * 0  # which is NaN unless all are finite
 
     def channel_sum(self, term: Term, channels: Value) -> Value:
         code = self._code

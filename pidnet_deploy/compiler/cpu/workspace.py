@@ -26,7 +26,7 @@ class Memory:
     def __init__(self, program: CpuProgram, size: Size) -> None:
         self._program, self._size = program, size
         owners = program.memory_owners
-        allocated = {owner: self._allocate(owner) for owner in dict.fromkeys(owners.values())}
+        allocated = {owner: self._allocate(owner, n) for owner, n in program.borders.items()}
         self.maps = {buffer: allocated[owner] for buffer, owner in owners.items()}
         self.logits = self.maps[program.steps[-1].output].view(np.float32)  # with padding
 
@@ -55,15 +55,15 @@ class Memory:
     def _size_of(self, buffer: Buffer) -> Size:
         return buffer.shape((1, *self._size))[1:3]
 
-    def _allocate(self, buffer: Buffer) -> NDArray[np.uint8]:
-        """Return the inside of an array whose border, of one pixel, surrounds whole 4x4 tiles."""
+    def _allocate(self, buffer: Buffer, border: int) -> NDArray[np.uint8]:
+        """Return the inside of an array whose border surrounds whole 4x4 tiles."""
         height, width = self._size_of(buffer)
-        rows, columns = (ceil_div(side, 4) * 4 + 2 for side in (height, width))
+        rows, columns = (ceil_div(side, 4) * 4 + 2 * border for side in (height, width))
         pitch = buffer.type.channels * buffer.itemsize
         pixels = aligned((rows * columns + _OVERHANG, pitch), np.uint8)
         if buffer.zero_point:
             pixels.fill(buffer.zero_point)
-        return pixels[:-_OVERHANG].reshape(rows, columns, -1)[1 : height + 1, 1 : width + 1]
+        return pixels[:-_OVERHANG].reshape(rows, columns, -1)[border:, border:][:height, :width]
 
 
 class StepCall(NamedTuple):

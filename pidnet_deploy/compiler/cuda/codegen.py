@@ -17,7 +17,7 @@ _MOST_POOLED_AT_ONCE = 128
 
 def sized_slots(step: Step) -> list[int]:
     """List the maps whose height and width are arguments, after the operands and the batch size."""
-    slots = {term.source.slot for term in step.terms if term.op in ("resize", "pool")}
+    slots = {term.source.slot for term in step.terms if term.op in ("resize", "pool", "max_pool")}
     return sorted({0, *slots, *([step.conv.source.slot] if step.conv else [])})
 
 
@@ -88,12 +88,18 @@ class _TritonEmitter(Emitter[str, _Channels]):
         return self._assign(f"tl.load({address}, {channels.mask}, 0.0).to(tl.float32)")
 
     def resize(self, term: Term, channels: _Channels) -> str:
-        return self._sample("resize", term, channels, f"h0, w0, {term.source.channels}")
+        return self._sample(
+            "resize", term, channels, f"h0, w0, {term.source.channels}, {term.nearest}"
+        )
 
     def pool(self, term: Term, channels: _Channels) -> str:
         at_once = min(triton.next_power_of_2(term.size**2 or 2**10), _MOST_POOLED_AT_ONCE)
         form = f"{term.source.channels}, {term.size}, {term.stride}, {at_once}"
         return self._sample("pool", term, channels, form)
+
+    def max_pool(self, term: Term, channels: _Channels) -> str:
+        form = f"{term.source.channels}, {term.size}, {term.stride}"
+        return self._sample("max_pool", term, channels, form)
 
     def channel_sum(self, term: Term, channels: _Channels) -> str:
         indices = self._assign(f"tl.arange(0, {triton.next_power_of_2(term.size)})[None, :]")
@@ -138,7 +144,7 @@ def triton_kernel(source: str) -> Any:
     """Return the Triton function for a source."""
     name = f"pidnet_step_{sha256(source.encode())[:16]}.py"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it back
-    parts = conv.conv, conv.image_conv, sampling.resize, sampling.pool
+    parts = conv.conv, conv.image_conv, sampling.resize, sampling.pool, sampling.max_pool
     scope = {"__name__": __name__, "tl": triton.language} | {f.__name__: f for f in parts}
     exec(compile(source, name, "exec"), scope)
     sizes = [p for p in inspect.signature(scope["step"]).parameters if p[0] in "bhw"]

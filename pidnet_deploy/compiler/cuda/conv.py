@@ -69,13 +69,17 @@ def image_conv(
     SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Return a conv's sums from the image's bytes. Its 3 or 27 inputs are one product."""
+    """Return a conv's sums from the image's bytes, 32 inputs at a time."""
     INPUTS: tl.constexpr = 3 * SIZE * SIZE
-    k = tl.arange(0, 32)[None, :]
-    row, column = y * STRIDE - SIZE // 2 + k // 9, x * STRIDE - SIZE // 2 + k % 9 // 3
-    inside = live & (k < INPUTS) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    pixels = tl.load(image + ((n * height + row) * width + column) * 3 + k % 3, inside, 0)
-    centred = tl.where(inside, pixels.to(tl.float32) - tl.load(means + k % 3), 0.0)
-    j = tl.arange(0, 32)[:, None]
-    taps = tl.load(weights + c * INPUTS + j, (j < INPUTS) & (c < OUTPUTS), 0.0)
-    return tl.dot(centred.to(taps.dtype), taps, input_precision="ieee")
+    sums = tl.zeros((y.shape[0], c.shape[1]), tl.float32)
+    for first in tl.static_range(0, INPUTS, 32):
+        k, j = first + tl.arange(0, 32)[None, :], first + tl.arange(0, 32)[:, None]
+        row = y * STRIDE - SIZE // 2 + k // (3 * SIZE)
+        column = x * STRIDE - SIZE // 2 + k // 3 % SIZE
+        inside = live & (k < INPUTS) & (row >= 0) & (row < height)
+        inside = inside & (column >= 0) & (column < width)
+        pixels = tl.load(image + ((n * height + row) * width + column) * 3 + k % 3, inside, 0)
+        centred = tl.where(inside, pixels.to(tl.float32) - tl.load(means + k % 3), 0.0)
+        taps = tl.load(weights + c * INPUTS + j, (j < INPUTS) & (c < OUTPUTS), 0.0)
+        sums = tl.dot(centred.to(taps.dtype), taps, sums, input_precision="ieee")
+    return sums

@@ -5,10 +5,14 @@ import triton.language as tl
 
 
 @triton.jit
-def taps(position: tl.tensor, source: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
+def taps(
+    position: tl.tensor, source: tl.tensor, target: tl.tensor, NEAREST: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Mirror `reference.taps`, for corners that are not aligned."""
     scale = source.to(tl.float32) / target.to(tl.float32)
     exact = tl.maximum((position.to(tl.float32) + 0.5) * scale - 0.5, 0.0)
+    if NEAREST:
+        exact = (position * source // target).to(tl.float32)
     first = exact.to(tl.int32)
     return first, tl.minimum(first + 1, source - 1), exact - first.to(tl.float32)
 
@@ -25,10 +29,11 @@ def resize(
     out_height: tl.tensor,
     out_width: tl.tensor,
     PITCH: tl.constexpr,
+    NEAREST: tl.constexpr,
 ) -> tl.tensor:
-    """Sample a map bilinearly. `channels` points into its first pixel."""
-    top, bottom, down = taps(y, height, out_height)
-    left, right, across = taps(x, width, out_width)
+    """Sample a map. `channels` points into its first pixel."""
+    top, bottom, down = taps(y, height, out_height, NEAREST)
+    left, right, across = taps(x, width, out_width, NEAREST)
     above, below = (n * height + top) * width, (n * height + bottom) * width
     a = tl.load(channels + (above + left) * PITCH, wanted, 0.0).to(tl.float32)
     b = tl.load(channels + (above + right) * PITCH, wanted, 0.0).to(tl.float32)
@@ -73,3 +78,26 @@ def pool(
         address = channels + ((n * height + row) * width + column) * PITCH
         total += tl.load(address, wanted & inside, 0.0).to(tl.float32)
     return tl.sum(total, 0, keep_dims=True) / area
+
+
+@triton.jit
+def max_pool(
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    PITCH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """Take each window's maximum. Repeating the edge in place of the padding changes none."""
+    largest = tl.full(wanted.shape, float("-inf"), tl.float32)
+    for tap in tl.static_range(WINDOW * WINDOW):
+        row = tl.minimum(tl.maximum(y * STRIDE + (tap // WINDOW - WINDOW // 2), 0), height - 1)
+        column = tl.minimum(tl.maximum(x * STRIDE + (tap % WINDOW - WINDOW // 2), 0), width - 1)
+        values = tl.load(channels + ((n * height + row) * width + column) * PITCH, wanted, 0.0)
+        largest = tl.maximum(largest, values.to(tl.float32), tl.PropagateNan.ALL)
+    return largest

@@ -81,7 +81,7 @@ class _Padder:
                 offsets = accumulate((x.type.channels for x in parts), initial=0)
                 layouts = [self._layouts[x] + n for x, n in zip(parts, offsets, strict=False)]
                 return self._node(node.name, node.op, np.concatenate(layouts), *parts)
-            case ops.Resize() | ops.AveragePool():
+            case ops.Resize() | ops.Pool():
                 x = self.as_padded(inputs[0])
                 return self._node(node.name, node.op, self._layouts[x], x)
         return self._pointwise(node, inputs)

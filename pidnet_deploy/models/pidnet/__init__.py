@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from pidnet_deploy.models.architecture import Architecture, HeadSpec, StateDict
@@ -19,6 +20,7 @@ class PIDNetArchitecture(Architecture[PIDNetConfig]):
 
     name, label = "pidnet", "PIDNet"
     config_type, presets, downloads = PIDNetConfig, PRESETS, DOWNLOADS
+    aliases = MappingProxyType({"s-wider": "m"})  # the paper's name for M on CamVid
     output_stride, align_corners = 8, True
     heads = (
         HeadSpec("main", "head", "head.scores.conv"),

@@ -1,16 +1,22 @@
 """PIDNet's config, and the presets S, M, L and S-Simple."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta
 from msgspec.structs import replace
 
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.models.config import Block, Config, Stage, Width
+from pidnet_deploy.models.config import (
+    Block,
+    Config,
+    Stage,
+    StridedStage,
+    Width,
+    basic_stage,
+    bottleneck,
+)
 
-StridedStage = Annotated[tuple[Block, ...], Meta(min_length=1, max_length=256)]
 _ABLATIONS = ("lateral", "fusion", "pyramid", "widest_pool")  # tables 2 and 3 of the paper
 
 
@@ -58,29 +64,21 @@ class PIDNetConfig(Config, frozen=True, kw_only=True):
         return isinstance(other, PIDNetConfig) and replace(other, **choices) == self
 
 
-def _basic(width: int, depth: int, first: Literal["identity", "conv"] = "identity") -> Stage:
-    return Block((width,), width, first), *[Block((width,), width)] * (depth - 1)
-
-
-def _bottleneck(width: int, shortcut: Literal["identity", "conv"] = "conv") -> Block:
-    return Block((width // 2, width // 2), width, shortcut)
-
-
 def _preset(c: int, m: int, n: int, pyramid: int, head: int) -> PIDNetConfig:
     """Follow the authors' rule: a base width C, and m or n blocks in a stage."""
     return PIDNetConfig(
         stem=(c, c),
-        stage1=_basic(c, m),
-        stage2=_basic(2 * c, m, "conv"),
-        context3=_basic(4 * c, n, "conv"),
-        context4=_basic(8 * c, n, "conv"),
-        context5=(_bottleneck(16 * c), _bottleneck(16 * c, "identity")),
-        detail3=_basic(2 * c, m),
-        detail4=_basic(2 * c, m),
-        detail5=_bottleneck(4 * c),
+        stage1=basic_stage(c, m),
+        stage2=basic_stage(2 * c, m, "conv"),
+        context3=basic_stage(4 * c, n, "conv"),
+        context4=basic_stage(8 * c, n, "conv"),
+        context5=(bottleneck(16 * c), bottleneck(16 * c, "identity")),
+        detail3=basic_stage(2 * c, m),
+        detail4=basic_stage(2 * c, m),
+        detail5=bottleneck(4 * c),
         boundary3=Block((c,), c, "conv"),
-        boundary4=_bottleneck(2 * c),
-        boundary5=_bottleneck(4 * c),
+        boundary4=bottleneck(2 * c),
+        boundary5=bottleneck(4 * c),
         lateral="pag",
         pag_widths=(c, c),
         pyramid="pappm",

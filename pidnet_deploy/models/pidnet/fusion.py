@@ -5,9 +5,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from pidnet_deploy.models.boundary import Bag
 from pidnet_deploy.models.fusion import SiblingConvs, bias_of, folded_conv, rescale, take_bn
 from pidnet_deploy.models.layers import ConvBn, ResidualBlock, upsample
-from pidnet_deploy.models.pidnet.junctions import Bag, LightBag, Pag, attend, light_bag_inputs
+from pidnet_deploy.models.pidnet.junctions import LightBag, Pag, attend, light_bag_inputs
 from pidnet_deploy.models.pidnet.network import PIDNet
 
 

@@ -2,12 +2,8 @@
 
 from torch import Tensor, nn
 
-from pidnet_deploy.models.layers import BnReluConv, ConvBn, upsample
-
-
-def blend(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
-    """Return (1 - share) a + share b."""
-    return (1 - share) * a + share * b
+from pidnet_deploy.models.boundary import blend
+from pidnet_deploy.models.layers import ConvBn, upsample
 
 
 def light_bag_inputs(detail: Tensor, context: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,17 +32,6 @@ class Pag(nn.Module):
         return attend(detail, self.query(detail), self.key(value), value)
 
 
-class Addition(nn.Module):
-    """Add context to the boundary branch, or to the detail branch in place of Pag."""
-
-    def __init__(self, context: int, width: int, kernel: int = 1) -> None:
-        super().__init__()
-        self.lateral = ConvBn(context, width, kernel)
-
-    def forward(self, branch: Tensor, context: Tensor) -> Tensor:
-        return (upsample(self.lateral(context), branch) + branch).relu_()
-
-
 class NoLateral(nn.Module):
     """Give the detail branch no context, in place of Pag."""
 
@@ -59,17 +44,6 @@ class Sum(nn.Module):
 
     def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
         return detail + boundary + upsample(context, detail)
-
-
-class Bag(nn.Module):
-    """Take detail at boundaries and context elsewhere (equation 10)."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.mix = BnReluConv(inputs, outputs, 3)
-
-    def forward(self, detail: Tensor, context: Tensor, boundary: Tensor) -> Tensor:
-        return self.mix(blend(upsample(context, detail), detail, boundary.sigmoid()))
 
 
 class LightBag(nn.Module):

@@ -1,44 +1,27 @@
 """Translation of the authors' and mmsegmentation's state-dict keys into ours."""
 
 import re
-from collections.abc import Callable
 
 from pidnet_deploy.models.architecture import StateDict
+from pidnet_deploy.models.keys import DDRNET_PARTS, RESNET, Rules, rewrite
 
-Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
-
-# Each table is applied in order, every rule to the result of the one before.
-_AUTHORS = (
-    (r"^conv1\.0\.", "stem.0.conv."),
-    (r"^conv1\.1\.", "stem.0.bn."),
-    (r"^conv1\.3\.", "stem.1.conv."),
-    (r"^conv1\.4\.", "stem.1.bn."),
-    (r"^(layer.*)\.conv(\d)\.", r"\1.conv\2.conv."),
-    (r"^(layer.*)\.bn(\d)\.", r"\1.conv\2.bn."),
-    (r"(downsample|compression\d|diff\d|f_[xy]|conv_[pi])\.0\.", r"\1.conv."),
-    (r"(downsample|compression\d|diff\d|f_[xy]|conv_[pi])\.1\.", r"\1.bn."),
-    (r"^(spp\.\w+|dfm\.conv)\.[01]\.", r"\1.bn."),
-    (r"^(spp\.\w+|dfm\.conv)\.[23]\.", r"\1.conv."),
-    (r"^layer1\.", "stem.2."),
-    (r"^layer2\.", "stem.3."),
-    (r"^layer([345])\.", r"context\1."),
-    (r"^layer([345])_\.", r"detail\1."),
+_AUTHORS: Rules = (
+    *RESNET,
+    *DDRNET_PARTS,
+    (r"(compression\d|diff\d|f_[xy]|conv_[pi])\.0\.", r"\1.conv."),
+    (r"(compression\d|diff\d|f_[xy]|conv_[pi])\.1\.", r"\1.bn."),
+    (r"^dfm\.conv\.[01]\.", "dfm.conv.bn."),
+    (r"^dfm\.conv\.[23]\.", "dfm.conv.conv."),
     (r"^layer([345])_d\.", r"boundary\1."),
     (r"^compression([34])\.", r"pag\1.lateral."),
     (r"\.f_x\.", ".query."),
     (r"\.f_y\.", ".key."),
     (r"^diff([34])\.", r"boundary_add\1.lateral."),
-    (r"^spp\.scale0\.", "spp.base."),
     (r"^spp\.scale_process\.", "spp.mix."),
-    *((rf"^spp\.scale{n + 1}\.", f"spp.scales.{n}.") for n in range(4)),
-    *((rf"^spp\.process{n + 1}\.", f"spp.mix.{n}.") for n in range(4)),
     (r"^dfm\.conv_p\.", "bag.detail."),
     (r"^dfm\.conv_i\.", "bag.context."),
-    (r"^final_layer\.", "head."),
     (r"^seghead_p\.", "detail_head."),
     (r"^seghead_d\.", "boundary_head."),
-    (r"head\.(bn|conv)1\.", r"head.hidden.\1."),
-    (r"head\.(bn|conv)2\.", r"head.scores.\1."),
 )
 
 _MMSEG = (
@@ -89,7 +72,7 @@ def translate_keys(keys: list[str]) -> dict[str, str] | None:
     rules: Rules = ()
     if not any(key.startswith("context3.") for key in keys):
         rules = (_MMSEG if _is_mmseg(keys) else _AUTHORS) + _BOTH
-    names = {key: _rewrite(key, rules) for key in keys if not _LOSS_BUFFERS.match(key)}
+    names = {key: rewrite(key, rules) for key in keys if not _LOSS_BUFFERS.match(key)}
     has_context = any(name.startswith("context4.") for name in names.values())
     return names if has_context and "stem.0.conv.weight" in names.values() else None
 
@@ -103,9 +86,3 @@ def implied_tensors(state: StateDict, original_keys: list[str]) -> StateDict:
 
 def _is_mmseg(keys: list[str]) -> bool:
     return any("i_branch_layers." in key for key in keys)
-
-
-def _rewrite(key: str, rules: Rules) -> str:
-    for pattern, replacement in rules:
-        key = re.sub(pattern, replacement, key, count=1)
-    return key

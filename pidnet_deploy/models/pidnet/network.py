@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from pidnet_deploy.models.boundary import Addition, Bag
 from pidnet_deploy.models.config import width_after
-from pidnet_deploy.models.layers import ConvBn, Head, ResidualBlock, stage
+from pidnet_deploy.models.layers import ConvBn, Head, ResidualBlock, initialise, stage
 from pidnet_deploy.models.network import Network, Outputs
 from pidnet_deploy.models.pidnet.config import PIDNetConfig
-from pidnet_deploy.models.pidnet.junctions import Addition, Bag, LightBag, NoLateral, Pag, Sum
-from pidnet_deploy.models.pidnet.pyramid import Pyramid
+from pidnet_deploy.models.pidnet.junctions import LightBag, NoLateral, Pag, Sum
+from pidnet_deploy.models.pyramid import Pyramid
 
 
 class Heads(NamedTuple):
@@ -64,7 +65,8 @@ class PIDNet(Network):
         self.context3 = stage(trunk, config.context3, 2, relu=True)
         self.context4 = stage(context3, config.context4, 2, relu=True)
         self.context5 = stage(context4, config.context5, 2, relu=False)
-        self.pyramid = Pyramid(config)
+        widths = config.context5[-1].width, detail5, config.pyramid_width
+        self.pyramid = Pyramid(*widths, config.pyramid_paths, config.pyramid, config.widest_pool)
 
         self.detail3 = stage(width_after(first_detail, trunk), other_details, relu=False)
         self.pag3 = _lateral(config, context3, detail3, config.pag_widths[0])
@@ -83,11 +85,7 @@ class PIDNet(Network):
         self.head = Head(config.fusion_width if bag else detail5, config.head_width, classes)
         self.detail_head = Head(detail3, config.detail_head_width, classes) if auxiliary else None
         self.boundary_head = Head(boundary4, config.boundary_head_width, 1) if auxiliary else None
-
-        for module in self.modules():
-            # On the meta device, where checkpoints are loaded, this would import torch's compiler.
-            if isinstance(module, nn.Conv2d) and not module.weight.is_meta:
-                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        initialise(self)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self._trunk(x)[0])

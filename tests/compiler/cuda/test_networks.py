@@ -8,6 +8,7 @@ import torch
 
 from pidnet_deploy import export_onnx, load_model
 from pidnet_deploy.artifacts.onnx_file import cut_at_logits, parse_model
+from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import mask
 from pidnet_deploy.imaging.scene import street_scene
 from tests.networks import random_model
@@ -59,7 +60,9 @@ def test_random_widths_and_depths(seed, cudnn):
     found = whole.run(torch.tensor(images, device=DEVICE), choose).cpu().numpy()
     expected = torch_logits(model, images)
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
-    assert (mask(found[0], (35, 70), True) == torch_mask(expected[0], (35, 70))).mean() > 0.999
+    assert (
+        mask(found[0], Placement.fit((35, 70), None), True) == torch_mask(expected[0], (35, 70))
+    ).mean() > 0.999
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Pyramid pooling at the end of the context branch (section 3.3 of the paper)."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.models.layers import BnReluConv, upsample
-from pidnet_deploy.models.pidnet.config import PIDNetConfig
 
 WINDOWS = ((5, 2), (9, 4), (17, 8))  # size and stride; the last path pools the whole map
 
@@ -13,26 +15,30 @@ WINDOWS = ((5, 2), (9, 4), (17, 8))  # size and stride; the last path pools the 
 class Pyramid(nn.Module):
     """PAPPM refines all the pooled paths in one grouped conv, and DAPPM one after another."""
 
-    def __init__(self, config: PIDNetConfig) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        base: int,
+        widths: Sequence[int],
+        kind: Literal["pappm", "dappm"],
+        widest_pool: bool = True,
+    ) -> None:
+        """`base` is the width of the path with no pooling, and `widths` those of the others."""
         super().__init__()
-        inputs, outputs, base = (
-            config.context5[-1].width,
-            config.detail5.width,
-            config.pyramid_width,
-        )
         pools = [nn.AvgPool2d(size, stride, size // 2) for size, stride in WINDOWS]
         self.pools = nn.ModuleList([*pools, nn.AdaptiveAvgPool2d(1)])
-        paths = list(config.pyramid_paths)
-        if not config.widest_pool:
+        paths = list(widths)
+        if not widest_pool:
             del self.pools[2], paths[2]
         # Each pooled path is added to the base in PAPPM, and to the path before it in DAPPM.
-        scales = [base] * len(paths) if config.pyramid == "pappm" else [base, *paths[:-1]]
+        scales = [base] * len(paths) if kind == "pappm" else [base, *paths[:-1]]
         self.base = BnReluConv(inputs, base, 1)
         self.scales = nn.ModuleList(BnReluConv(inputs, width, 1) for width in scales)
         self.compress = BnReluConv(base + sum(paths), outputs, 1)
         self.shortcut = BnReluConv(inputs, outputs, 1)
         self.mix: nn.Module
-        if config.pyramid == "dappm":
+        if kind == "dappm":
             self.mix = nn.ModuleList(
                 BnReluConv(a, b, 3) for a, b in zip(scales, paths, strict=True)
             )
