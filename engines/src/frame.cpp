@@ -31,7 +31,7 @@ std::array<int, 6> rgb_coefficients(Matrix matrix, bool full_range) {
           int(std::lround(32 * (128 - black) / luma)) + 17};
 }
 
-// Keeps the top eight bits of each sample.
+// Keeps the top eight bits of each sample. 65,535 is white at any depth.
 void narrow(Frame& frame, int bits, std::vector<Byte>& storage) {
   std::size_t total = 0;
   for (const Plane& plane : frame.planes) total += plane.rows * plane.length;
@@ -46,7 +46,7 @@ void narrow(Frame& frame, int bits, std::vector<Byte>& storage) {
       for (std::size_t x = 0; x < length; ++x) {
         std::uint16_t sample;
         std::memcpy(&sample, row + 2 * x, 2);
-        seen |= sample, narrowed[x] = Byte(sample >> (bits - 8));
+        seen |= sample == 0xFFFF ? 0 : sample, narrowed[x] = Byte(sample >> (bits - 8));
       }
     }
     plane.data = out, plane.stride = length, out += plane.rows * length;

@@ -54,7 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--tile", action="store_true", help="keep a large image's scale, with overlapping tiles")
     add("--roi", type=int, nargs=4, metavar=("X", "Y", "W", "H"), help="segment only this region")
     shell.add_bits_option(parser)
-    add("--smooth", action="store_true", help="lessen flicker in video")
+    add(
+        "--smooth",
+        action="store_true",
+        help="lessen flicker in video, or in a folder of its frames",
+    )
     add(
         "--smooth-strength",
         type=float,
@@ -115,5 +119,11 @@ def _predict(arguments: Namespace) -> int:
 
 
 def _print_line(line: bytes) -> None:
-    sys.stdout.buffer.write(line)  # JSON is UTF-8 on any console
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(line)  # JSON is UTF-8 on any console
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        shell.discard_stdout()
+        raise PidnetError(f"cannot write the JSON: {error.strerror}") from error

@@ -73,8 +73,13 @@ def run(parser: Parser, command: Callable[[Namespace], int], argv: Sequence[str]
         print(f"{parser.prog}: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         return 141
+
+
+def discard_stdout() -> None:
+    """Keep Python from failing again at exit, once stdout cannot be written."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reading and writing files, with errors that name the file."""
 
+import glob
 import hashlib
 import os
 import re
@@ -132,6 +133,14 @@ def atomic_writer(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def remove_partial_files(path: Path) -> None:
+    """Delete what killed runs left of their attempts to replace a file."""
+    target = path.resolve()
+    for file in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            file.unlink()
 
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pidnet_deploy.core.errors import PidnetError
 
-_AMBIGUOUS_BELOW = 2**14
+_AMBIGUOUS_BELOW, _WHITE = 2**14, 2**16 - 1
 _GREY_AND_ALPHA = "LA;16B"
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
@@ -23,12 +23,16 @@ def check_bits(bits: object) -> None:
 
 
 def to_eight_bits(values: NDArray[Any], bits: int | None, what: str) -> NDArray[np.uint8]:
-    """Scale 16-bit samples. With no `bits`, they must be too bright to have 14 or fewer."""
-    largest = int(values.max())
+    """Scale 16-bit samples. With no `bits`, they must be too bright to have 14 or fewer.
+
+    A sample of 65,535 is a hot pixel or no data at any depth, so it is white and proves nothing.
+    """
+    if (largest := int(values.max())) == _WHITE:
+        largest = int(values.max(where=values < _WHITE, initial=0))
     if bits is None and 0 < largest < _AMBIGUOUS_BELOW:
         raise PidnetError(
-            f"{what} has 16-bit samples, and none is above {largest:,}, so it may hold 10-, 12- or"
-            " 14-bit data; pass the camera's depth as --bits N (bits=N in Python), or 16 if the"
+            f"{what} has 16-bit samples of up to {largest:,}, so it may hold 10-, 12- or 14-bit"
+            " data; pass the camera's depth as --bits N, or Segmenter(..., bits=N), or 16 if the"
             " image is only dark"
         )
     if bits is not None and largest >> bits:
@@ -37,7 +41,19 @@ def to_eight_bits(values: NDArray[Any], bits: int | None, what: str) -> NDArray[
             " depth as bits, or 16 if its data is in the top bits"
         )
     out = np.empty(values.shape, np.uint8)
-    return np.right_shift(values, int(bits or 16) - 8, out=out, casting="unsafe")
+    np.right_shift(values, int(bits or 16) - 8, out=out, casting="unsafe")  # white stays 255
+    return out
+
+
+def proves_16_bits(values: NDArray[Any]) -> bool:
+    """Say whether a sample is too bright for 14 bits."""
+    return bool(((values >= _AMBIGUOUS_BELOW) & (values < _WHITE)).any())
+
+
+def is_scaled_by_header(image: Image.Image) -> bool:
+    """Say whether this is a PGM that states its depth, which Pillow then scales to 16 bits."""
+    tiles = getattr(image, "tile", None) or []
+    return any(tile[0] in ("ppm", "ppm_plain") and tile[3][-1] != _WHITE for tile in tiles)
 
 
 def has_wide_colour(image: Image.Image) -> bool:
@@ -66,7 +82,7 @@ def wide_colour(
 def _raw_mode(tile: Any) -> str:
     decoder, _, _, arguments = tile
     if decoder == "ppm":  # which would scale by the largest value that the header allows
-        return "RGB;16B" if arguments[-1] == 2**16 - 1 else ""
+        return "RGB;16B" if arguments[-1] == _WHITE else ""
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 

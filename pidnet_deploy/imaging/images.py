@@ -1,7 +1,6 @@
 """Turning what users pass into uint8 HWC arrays, and drawing masks."""
 
 import io
-import logging
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,13 @@ from pidnet_deploy.artifacts.card import Colour
 from pidnet_deploy.core.errors import PidnetError, summary
 from pidnet_deploy.core.files import PathLike, as_path
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
-from pidnet_deploy.imaging.bit_depth import has_wide_colour, to_eight_bits, wide_colour
+from pidnet_deploy.imaging import tiff
+from pidnet_deploy.imaging.bit_depth import (
+    has_wide_colour,
+    is_scaled_by_header,
+    to_eight_bits,
+    wide_colour,
+)
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
 Mask = NDArray[np.uint8]  # (height, width)
@@ -26,9 +31,6 @@ ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
-_SAMPLES_PER_PIXEL = 277  # a TIFF tag
-_reported_folders: set[Path] = set()
-_log = logging.getLogger(__name__)
 # Pillow raises the last three on damaged EXIF data.
 _DECODING_ERRORS = (
     OSError,
@@ -45,7 +47,7 @@ _DECODING_ERRORS = (
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Open an image file, and name it in any error that decoding raises."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with _open(path) as image:
             check_size(image.height, image.width, str(path))
             yield image
     except UnidentifiedImageError as error:
@@ -57,6 +59,15 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise PidnetError(f"cannot read the image {path}: {reason}") from error
 
 
+def _open(path: Path) -> Image.Image:
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not (path.is_file() and tiff.is_tiff(path)):
+            raise
+    return tiff.TiffHeader(path)
+
+
 def to_pixels(image: ImageLike, bits: int | None = None) -> Pixels:
     """Return a contiguous three-channel array, with no copy where `image` already is one.
 
@@ -65,14 +76,22 @@ def to_pixels(image: ImageLike, bits: int | None = None) -> Pixels:
     if isinstance(image, str | os.PathLike):
         path = as_path(image, "the image")
         with open_image(path) as file:
-            _report_fourth_band(file, path)
+            if tiff.needs_tifffile(file):
+                bands = tiff.read_bands(path)
+                return _from_array(
+                    to_eight_bits(bands, bits, str(image)) if bands.itemsize == 2 else bands, None
+                )
+            tiff.report_extra_bands(tiff.band_count(file), path)
+            bits = 16 if is_scaled_by_header(file) else bits
             if not has_wide_colour(file):
                 return _from_pillow(_upright(file), bits, str(image))
         return to_eight_bits(wide_colour(partial(open_image, path), _upright), bits, str(image))
     if isinstance(image, Image.Image):
         check_size(image.height, image.width, "the image")
-        if has_wide_colour(image) and os.path.isfile(name := getattr(image, "filename", "")):
-            return to_pixels(name, bits)  # Pillow would keep only each sample's top byte
+        misread = has_wide_colour(image) or is_scaled_by_header(image) or tiff.needs_tifffile(image)
+        undecoded = getattr(image, "tile", None) and image.tell() == 0
+        if misread and undecoded and os.path.isfile(name := getattr(image, "filename", "")):
+            return to_pixels(name, bits)
         try:
             upright = ImageOps.exif_transpose(image)
             upright.format = image.format
@@ -89,19 +108,6 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _report_fourth_band(image: Image.Image, path: Path) -> None:
-    """In a TIFF it is often near infrared, whatever the file calls it."""
-    bands = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 1)
-    if bands > 3 and image.mode != "CMYK" and path.parent not in _reported_folders:
-        _reported_folders.add(path.parent)
-        _log.warning(
-            "%s has %d bands. In it and in others like it, only the first three are used, as red,"
-            " green and blue",
-            path,
-            bands,
-        )
-
-
 def _from_pillow(image: Image.Image, bits: int | None, what: str) -> Pixels:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         return _from_array(to_eight_bits(np.asarray(image), bits, what), None)
@@ -113,7 +119,7 @@ def _from_pillow(image: Image.Image, bits: int | None, what: str) -> Pixels:
 def _from_array(array: NDArray[Any], bits: int | None) -> Pixels:
     is_wide = array.dtype.kind == "u" and array.itemsize == 2
     if array.dtype != np.uint8 and not (is_wide and bits):
-        advice = "or give the camera's depth as bits=N" if is_wide else "not normalised"
+        advice = "or give its depth to Segmenter as bits=N" if is_wide else "not normalised"
         raise PidnetError(f"the image is {array.dtype}; pass uint8 pixels from 0 to 255, {advice}")
     if array.ndim == 2:
         array = array[..., None]

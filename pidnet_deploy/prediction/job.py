@@ -1,5 +1,6 @@
 """One run of `pidnet-predict`: decoding, the network and encoding, overlapped on threads."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,7 @@ from pidnet_deploy.runtime.result import Result
 from pidnet_deploy.runtime.segmenter import Segmenter
 
 Item = TypeVar("Item")
+_log = logging.getLogger(__name__)
 _MAX_THREADS = 8  # for reading, and again for writing
 
 
@@ -90,7 +92,7 @@ class Job:
         with ExitStack() as stack, meter, closing(reads):
             records = stack.enter_context(closing(BoundedExecutor(1)))
             writers = stack.enter_context(closing(BoundedExecutor(self._threads)))
-            for target, result in self._segment(images()):
+            for target, result in self._segment(images(), smooth=self.smooth):
                 if isinstance(result, PidnetError):
                     self.on_error(PidnetError(f"{target.source}: {result}"))
                     continue
@@ -103,7 +105,7 @@ class Job:
         reader = VideoReader(source, self._threads, self.segmenter.bits)
         with ExitStack() as stack:
             video = VideoWriter(target.overlay, reader.rate, self._threads, target.comment)
-            stack.push(lambda failure, *_: video.close(complete=not failure))
+            stack.push(lambda failure, *_: self._close(video, target, complete=not failure))
             records = stack.enter_context(closing(BoundedExecutor(1)))
             encoder = stack.enter_context(closing(BoundedExecutor(1)))
             writers = stack.enter_context(closing(BoundedExecutor(self._threads)))
@@ -177,6 +179,12 @@ class Job:
         written = writers.submit(write)
         if self.records:
             records.submit(lambda: self.on_record(written.result()))
+
+    def _close(self, video: VideoWriter, target: Target, complete: bool) -> None:
+        video.close(complete=complete)
+        if video.keeps_earlier:
+            self.written = [path for path in self.written if path != target.overlay]
+            _log.warning("The earlier %s is kept, as this run did not finish.", target.overlay)
 
     def _video_overlay(self, result: Result) -> Frame:
         if self.legend or result.frame.format != "i420" or any(result.frame.origin):

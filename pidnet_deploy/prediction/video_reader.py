@@ -1,6 +1,6 @@
 """Decoding videos and cameras with PyAV. YUV frames stay as the decoder gives them."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from pidnet_deploy.core.errors import PidnetError, require
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
-from pidnet_deploy.imaging.bit_depth import to_eight_bits
+from pidnet_deploy.imaging.bit_depth import proves_16_bits, to_eight_bits
 from pidnet_deploy.imaging.frames import LAYOUTS, ColourSpace, Format, Frame, Matrix
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.prediction.sources import Source
@@ -129,21 +129,29 @@ class VideoReader:
 
     def _image(self, frame: Any, turn: _Orientation) -> Frame:
         format, upright = _FORMATS.get(frame.format.name), turn == (False, 1, 1)
+        is_yuv, wide = "yuv" in frame.format.name, frame.format.components[0].bits == 16
+        full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
+        space = ColourSpace(MATRICES.get(frame.colorspace, "bt601"), full_range)
+        size = (frame.width, frame.height) if turn.transposed else (frame.height, frame.width)
+        if is_yuv and wide:
+            frame = self._converter.reformat(frame, format="yuv420p16le", threads=1)
+            planes = self._narrowed(_planes(frame, "i420", np.uint16))
+            return Frame(planes, size, "i420", space).with_planes(turn.apply)
         if format and frame.colorspace in MATRICES and (upright or format != "yuyv"):
-            full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
-            space = ColourSpace(MATRICES[frame.colorspace], full_range)
-            size = (frame.width, frame.height) if turn.transposed else (frame.height, frame.width)
-            image = Frame(_planes(frame, format), size, format, space)
+            image = Frame(_planes(frame, format, np.uint8), size, format, space)
             return image if upright else image.with_planes(turn.apply)
-        is_yuv = "yuv" in frame.format.name  # whose depth is the format's own
-        wide = frame.format.components[0].bits == 16 and not is_yuv
         rgb = self._converter.reformat(frame, format="rgb48le" if wide else "rgb24", threads=1)
+        [pixels] = self._narrowed([rgb.to_ndarray()]) if wide else [rgb.to_ndarray()]
+        return Frame.of(turn.apply(pixels))
+
+    def _narrowed(self, planes: Sequence[Any]) -> tuple[Pixels, ...]:
+        """One bright frame shows that a video has 16 bits, however dark its later ones are."""
+        if self._bits is None and any(map(proves_16_bits, planes)):
+            self._bits = 16
         try:
-            pixels = rgb.to_ndarray()
-            pixels = to_eight_bits(pixels, self._bits, str(self._source)) if wide else pixels
+            return tuple(to_eight_bits(each, self._bits, str(self._source)) for each in planes)
         except PidnetError as error:
             raise SourceError(str(error)) from error
-        return Frame.of(turn.apply(pixels))
 
     def _decoded(self) -> Generator[Any, None, None]:
         for packet in self._container.demux():
@@ -179,12 +187,12 @@ def _orientation(frame: Any) -> _Orientation:
     return _Orientation(abs(b) > abs(a), -1 if down < 0 else 1, -1 if across < 0 else 1)
 
 
-def _planes(frame: Any, format: Format) -> tuple[Pixels, ...]:
+def _planes(frame: Any, format: Format, dtype: Any) -> tuple[Any, ...]:
     """Return views of the decoder's own memory."""
-    planes = []
+    planes, sample = [], np.dtype(dtype).itemsize
     for plane, (_, across), size in zip(
         frame.planes, LAYOUTS[format].planes, _ELEMENT_BYTES[format], strict=True
     ):
         shape = plane.height, -(-frame.width // 2**across), size
-        planes.append(np.ndarray(shape, np.uint8, plane, 0, (plane.line_size, size, 1)))
+        planes.append(np.ndarray(shape, dtype, plane, 0, (plane.line_size, size * sample, sample)))
     return tuple(planes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pidnet_deploy.core.errors import PidnetError, require
-from pidnet_deploy.core.files import atomic_writer
+from pidnet_deploy.core.files import atomic_writer, remove_partial_files
 from pidnet_deploy.imaging.frames import Frame
 from pidnet_deploy.prediction.video_reader import FULL_RANGE, MATRICES, TICKS, VideoFrame
 
@@ -29,6 +29,7 @@ class VideoWriter:
         self._av, self._path, self._rate = require("av", "video"), path, rate
         self._replacement = ExitStack()
         self._stream: Any = None
+        self.keeps_earlier = False  # whether the path holds an earlier run's file
         self._converter = self._av.video.reformatter.VideoReformatter()
         self._threads, self._comment, self._failed = threads, comment, False
 
@@ -53,6 +54,7 @@ class VideoWriter:
                     stream.container.mux([] if self._failed else stream.encode(None))
             if complete and not self._failed:
                 self._replacement.close()
+                self.keeps_earlier = False
         except (OSError, self._av.FFmpegError) as error:
             if not self._failed:
                 raise self._failure(error) from error
@@ -77,6 +79,8 @@ class VideoWriter:
     def _open(self, frame: Any, picture: Frame, aspect: Fraction) -> Any:
         name = os.fspath(self._path)
         if os.path.lexists(name):
+            remove_partial_files(self._path)
+            self.keeps_earlier = True
             name = self._replacement.enter_context(atomic_writer(self._path)).name
         self._path.parent.mkdir(parents=True, exist_ok=True)
         container = self._av.open(f"file:{name}", "w", "mp4", container_options=dict(_MUXING))

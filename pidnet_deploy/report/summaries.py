@@ -38,7 +38,7 @@ def info_summary(info: FileInfo) -> str:
         "Needs": info.needs,
     }
     lines = [f"{name + ':':9}{text}" for name, text in rows.items()]
-    calibration = card.calibration and card.calibration.describe()
+    calibration = card.calibration.describe() if card.calibration else None
     return "\n".join(filter(None, [*lines, calibration, card.notice()]))
 
 

@@ -44,6 +44,8 @@ class FrameOptions:
         check_choice("format", name, get_args(Format))
         if bgr and name != "bgr":
             raise PidnetError(f"bgr=True and format={format!r} disagree; pass one of them")
+        if not isinstance(full_range, bool | np.bool_):
+            raise PidnetError(f"full_range is True or False, not {full_range!r}")
         if (matrix or full_range) and not LAYOUTS[name].is_yuv:
             raise PidnetError("matrix and full_range describe YUV frames; pass their format too")
         standard: Any = str(matrix or "bt601").lower().replace(".", "")

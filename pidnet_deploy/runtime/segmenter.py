@@ -176,7 +176,10 @@ class Segmenter:
         height, width = checked_size((height, width))
         planar = height * 3 // 2, width
         shapes = {"nv12": planar, "i420": planar, "yuyv": (height, width, 2)}
-        shape = shapes.get(FrameOptions.of(format=format).format, (height, width, 3))
+        format = FrameOptions.of(format=format).format
+        if format in shapes and (width % 2 or (height % 2 and format != "yuyv")):
+            raise PidnetError(f"{format.upper()} needs even sides, not {height}x{width}")
+        shape = shapes.get(format, (height, width, 3))
         return self._live_pipeline().buffer(shape)
 
     def close(self) -> None:

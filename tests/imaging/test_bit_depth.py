@@ -5,6 +5,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from pidnet_deploy import PidnetError, Segmenter
@@ -46,6 +47,44 @@ def test_a_16_bit_file_is_right_with_bits_and_else_right_or_refused(name, channe
             to_pixels(name)
     with pytest.raises(PidnetError, match="cannot hold"):
         to_pixels(name, bits - 2)
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib"])
+@pytest.mark.parametrize("planes", [False, True])
+@pytest.mark.parametrize(
+    ("bands", "tags"),
+    [
+        *((n, {"photometric": "minisblack"}) for n in (3, 4, 5)),
+        *((n, {"photometric": "rgb"}) for n in (3, 4, 5)),
+        *((4, {"photometric": "rgb", "extrasamples": [kind]}) for kind in (0, 1)),
+    ],
+)
+def test_a_geotiff_gives_its_first_three_bands(bands, tags, planes, compression):
+    image = SCENE[..., [0, 1, 2, 1, 0][:bands]]
+    for values in (image, widened(image, 10), widened(image, 10).astype(np.int16)):
+        stored, order = (values.transpose(2, 0, 1), "separate") if planes else (values, "contig")
+        tifffile.imwrite("a.tif", stored, planarconfig=order, compression=compression, **tags)
+        assert np.array_equal(to_pixels("a.tif", 10), SCENE)
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes()[:-300])
+    with pytest.raises(PidnetError, match=r"a\.tif"):
+        to_pixels("a.tif", 10)
+
+
+def test_a_hot_pixel_hides_no_depth():
+    wide, expected = widened(SCENE, 12), SCENE.copy()
+    wide[3, 4], expected[3, 4] = 2**16 - 1, 255
+    cv2.imwrite("a.png", wide[..., ::-1])
+    assert np.array_equal(to_pixels("a.png", 12), expected)
+    with pytest.raises(PidnetError, match="--bits"):
+        to_pixels("a.png")
+
+
+def test_a_pgm_states_its_own_depth():
+    Path("a.pgm").write_bytes(
+        b"P5 32 24 4095 " + widened(SCENE[..., 0], 12).astype(">u2").tobytes()
+    )
+    for bits in (None, 12):
+        assert np.abs(to_pixels("a.pgm", bits)[..., 0].astype(int) - SCENE[..., 0]).max() <= 1
 
 
 def test_16_bit_grey_with_alpha():

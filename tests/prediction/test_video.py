@@ -24,7 +24,7 @@ from pidnet_deploy import Segmenter
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.prediction import video_reader as video
 from pidnet_deploy.prediction.sources import Source
-from tests.imaging.frames import SPACES, encode
+from tests.imaging.frames import SPACES, as_frame, encode
 from tests.imaging.test_preprocessing import prepared
 from tests.prediction.helpers import listing, play, predict
 from tests.support import record
@@ -153,6 +153,27 @@ def test_a_16_bit_video_needs_its_bits():
         first_frame("a.mkv")
 
 
+@pytest.mark.parametrize("bits", [12, 16])
+def test_16_bit_yuv_video_keeps_its_depth_through_a_dark_frame(bits):
+    pictures = [encode(street_scene((48, 64)) // n, "i420") for n in (1, 16)]
+    with av.open("a.mkv", "w") as container:
+        context = (stream := container.add_stream("ffv1", 25)).codec_context
+        context.height, context.width, context.pix_fmt = 48, 64, "yuv420p16le"
+        for picture in pictures:
+            frame = av.VideoFrame(64, 48, "yuv420p16le")
+            planes = video._planes(frame, "i420", np.uint16)
+            for plane, values in zip(planes, as_frame(picture, "i420").planes, strict=True):
+                plane[...] = values.astype(np.uint16) << (bits - 8)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    reader = video.VideoReader(Source("video", "a.mkv", Path()), bits=12 if bits == 12 else None)
+    for frame, picture in zip(reader.frames(), pictures, strict=True):
+        assert np.array_equal(prepared(frame.image), prepared(as_frame(picture, "i420")))
+    if bits == 12:
+        with pytest.raises(video.SourceError, match="--bits"):
+            first_frame("a.mkv")
+
+
 PROGRAM = Path(sys.executable).with_name("pidnet-predict")
 
 
@@ -183,7 +204,16 @@ def test_a_rerun_that_is_stopped_leaves_the_earlier_results(small_onnx, stop):
         process.send_signal(stop)
         assert len(process.stdout.readlines()) < 570
     assert {name: Path("predictions", name).read_bytes() for name in before} == before
-    assert stop == signal.SIGKILL or listing() == [*before]
+    if stop == signal.SIGKILL:
+        assert predict(small_onnx, "a.mp4", "--overlay", "--no-masks") == 0
+    assert [name for name in listing() if "mp4" in name] == ["a.overlay.mp4"]
+
+
+def test_json_that_cannot_be_written_is_one_error(small_onnx):
+    line = [PROGRAM, "--engine", small_onnx, record("a.mp4", 3), "--json"]
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr.count("rror"), "JSON" in done.stderr) == (2, 1, True)
 
 
 @pytest.mark.parametrize(
