@@ -14,6 +14,7 @@ from pidnet_deploy.core.errors import PidnetError, summary
 
 IMAGE, LOGITS = "image", "logits"
 PLANES = "planes"  # the input of DeepStream's form
+NORMALISED = "input"  # that of the plain form
 IR_VERSION = 10  # the newest that TensorRT 10.3 and every current runtime read
 OPSET = 18  # older CUDA providers of ONNX Runtime leave opset 19's Resize to the CPU
 
@@ -38,6 +39,10 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
     found = {value.name: _signature(value) for value in (*model.graph.input, *model.graph.output)}
     if PLANES in found:
         raise PidnetError(f"{path} is in DeepStream's form; export without --deepstream for this")
+    if NORMALISED in found:
+        raise PidnetError(
+            f"{path} is plain ONNX, for other tools; export without --format for this"
+        )
     if any(found.get(value.name) != _signature(value) for value in interface(card)):
         raise PidnetError(f"the card of {path} does not describe its graph; export it again")
     if len(card.classes) == 1:

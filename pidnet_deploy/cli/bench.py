@@ -4,15 +4,20 @@ from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import output_path, write_bytes
+from pidnet_deploy.core.files import output_path, printable, write_bytes
+from pidnet_deploy.imaging.images import Pixels, to_pixels
+from pidnet_deploy.models import build_model
+from pidnet_deploy.models.named import find_original
 from pidnet_deploy.report import result_files
 from pidnet_deploy.runtime.select import PlanNeedsGpuError
 
-_INPUTS = ("engine", "weights", "against", "baseline", "classes", "data")
+_INPUTS = ("engine", "weights", "against", "baseline", "classes", "data", "attention")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--flip", action="store_true", help="average in the prediction on the mirror image")
     add("--submission", metavar="DIR", help="write masks for Cityscapes' test server")
     add("--seconds", type=float, default=2.0, help="how long to time each model (default: 2)")
+    add("--network-alone", action="store_true", help="also time the network alone, as papers do")
     _add_result_options(parser)
+    add("--attention", metavar="IMAGE", help="as --report, with Pag's and Bag's maps for an image")
     add("--save-baseline", metavar="FILE", help="save PyTorch's masks, for a target without torch")
     add("--baseline", metavar="FILE", help="compare with a saved baseline in place of PyTorch")
     try:
@@ -63,6 +70,8 @@ def _move_old_results(argv: Sequence[str] | None) -> None:
 
 
 def _bench(arguments: Namespace) -> int:
+    if arguments.attention:
+        arguments.report = arguments.report or "report.html"
     results = [*map(Path, filter(None, (arguments.json, arguments.report)))]
     result_files.move_to_previous(results)
     from pidnet_deploy.evaluation.bench import bench
@@ -71,7 +80,8 @@ def _bench(arguments: Namespace) -> int:
     from pidnet_deploy.report.wording import format_report
 
     _check_outputs(arguments)
-    options = {k: v for k, v in vars(arguments).items() if k not in ("json", "report")}
+    options = {k: v for k, v in vars(arguments).items() if k not in ("json", "report", "attention")}
+    image = to_pixels(arguments.attention, arguments.bits) if arguments.attention else None
     pictures = WorstImages() if arguments.report else None
     try:
         report = bench(**options, gallery=pictures, progress=True)
@@ -87,13 +97,23 @@ def _bench(arguments: Namespace) -> int:
     if arguments.json:
         write_bytes(Path(arguments.json), result_files.to_json(report))
     if pictures:
-        write_bytes(Path(arguments.report), bench_page(report, pictures.worst))
+        more = [] if image is None else [_attention(arguments, report.card, image)]
+        write_bytes(Path(arguments.report), bench_page(report, pictures.worst, *more))
     for path in results:
         result_files.remove_previous(path)
     for output in (arguments.json, arguments.report, arguments.save_baseline, arguments.submission):
         if output:
             print(f"Wrote {output}")
     return 0 if report.passed else 1
+
+
+def _attention(arguments: Namespace, card: Card, image: Pixels) -> Any:
+    """Return the report's section on attention, from the engine's own weights."""
+    model = build_model(find_original(card, Path(arguments.engine), arguments.weights, False))
+    from pidnet_deploy.report.attention import attention_section
+
+    name = printable(Path(arguments.attention).name)
+    return attention_section(model, image, name, card.size or card.trained_size)
 
 
 def _check_outputs(arguments: Namespace) -> None:

@@ -59,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _only_onnx_file() -> Path:
     files = sorted(Path().glob("[!.]*.[oO][nN][nN][xX]"))
+    files = [file for file in files if not file.name.endswith(".plain.onnx")]
     default_names = tuple(file_stem(f"{each.label}-") for each in ARCHITECTURES)
     files = [file for file in files if file.name.startswith(default_names)] or files
     if not files:

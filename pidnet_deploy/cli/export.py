@@ -8,8 +8,8 @@ from typing import get_args
 from pidnet_deploy.artifacts.card import Output
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.export import Exported, export_onnx
-from pidnet_deploy.report.summaries import export_summary
+from pidnet_deploy.export import Exported, Format, export_onnx
+from pidnet_deploy.report.summaries import export_summary, plain_interface
 
 _TRITON_BATCH = 8
 
@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     shell.add_weights_options(parser)
     add = parser.add_argument
     add("--onnx", action="store_true", help="write ONNX (the default)")
+    text = "all but the default, onnx, take normalised float NCHW and give the logits"
+    parser.add_choice("--format", get_args(Format), text)
     add(
         "--size",
         type=shell.dimensions("HEIGHTxWIDTH", 2, word="dynamic"),
@@ -50,11 +52,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: Namespace) -> int:
-    names = ("variant", "classes", "size", "precision", "calib", "bits", "tensorrt", "output")
+    names = (
+        "variant",
+        "classes",
+        "size",
+        "precision",
+        "calib",
+        "bits",
+        "tensorrt",
+        "output",
+        "format",
+    )
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     export = partial(export_onnx, arguments.weights, **given, progress=True)
     batch = 1 if arguments.batch_size is None else arguments.batch_size
-    if arguments.triton is not None:
+    if arguments.format not in (None, "onnx"):
+        if arguments.triton is not None or arguments.deepstream is not None:
+            raise PidnetError(
+                "--triton and --deepstream have their own formats; leave --format out"
+            )
+        done = export(path=arguments.file, batch_size=batch)
+        hints = [plain_interface(done.path, done.card)]
+    elif arguments.triton is not None:
         done, hints = _for_triton(export, arguments)
     elif arguments.deepstream is not None:
         done, hints = _for_deepstream(export, arguments, batch)

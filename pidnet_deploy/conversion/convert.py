@@ -5,7 +5,7 @@ import onnx
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.artifacts.onnx_file import IMAGE, IR_VERSION, LOGITS, OPSET, declare
+from pidnet_deploy.artifacts.onnx_file import IMAGE, IR_VERSION, LOGITS, NORMALISED, OPSET, declare
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import UseDef, rename
 from pidnet_deploy.conversion.translate import translate
@@ -16,13 +16,7 @@ from pidnet_deploy.models.network import Network
 
 def network_graph(model: Network, card: Card) -> onnx.ModelProto:
     """Return the fused FP32 graph from uint8 images to the logits."""
-    result = onnx.helper.make_model(
-        onnx.GraphProto(name=card.file_stem),
-        ir_version=IR_VERSION,
-        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
-        producer_name="pidnet-deploy",
-        producer_version=VERSION,
-    )
+    result = _empty_model(card)
     builder = Builder(result.graph)
     x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
     # The mean is subtracted in NHWC, so that runtimes fold the transpose into the first conv.
@@ -34,6 +28,27 @@ def network_graph(model: Network, card: Card) -> onnx.ModelProto:
     fold_input_scale(result.graph, x, model.card)
     declare(result, replace(card, output="logits", precision="fp32"))
     return result
+
+
+def plain_graph(model: Network, card: Card) -> onnx.ModelProto:
+    """Return the fused FP32 graph from normalised float NCHW images to the logits."""
+    result = _empty_model(card)
+    rename(result.graph, translate(fuse(model), Builder(result.graph), NORMALISED), LOGITS)
+    declare(result, card)
+    shape = card.batch or "batch", 3, *(card.size or ("height", "width"))
+    planes = onnx.helper.make_tensor_value_info(NORMALISED, onnx.TensorProto.FLOAT, shape)
+    result.graph.input[0].CopyFrom(planes)
+    return result
+
+
+def _empty_model(card: Card) -> onnx.ModelProto:
+    return onnx.helper.make_model(
+        onnx.GraphProto(name=card.file_stem),
+        ir_version=IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="pidnet-deploy",
+        producer_version=VERSION,
+    )
 
 
 def fold_input_scale(graph: onnx.GraphProto, pixels: str, card: Card) -> None:

@@ -25,7 +25,7 @@ from pidnet_deploy.evaluation.gate import GATES, Gate
 from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.evaluation.mistakes import BoundaryCounts
 from pidnet_deploy.evaluation.onnx_check import check_onnx_output
-from pidnet_deploy.evaluation.performance import measure_performance, time_stream
+from pidnet_deploy.evaluation.performance import measure_performance, network_fps, time_stream
 from pidnet_deploy.evaluation.predictors import Baseline, MultiScale, Runner
 from pidnet_deploy.evaluation.results import Measurements, Report
 from pidnet_deploy.evaluation.saved_baseline import BaselineWriter, SavedBaseline
@@ -64,6 +64,7 @@ def bench(
     flip: bool = False,
     submission: PathLike | None = None,
     seconds: float = 2.0,
+    network_alone: bool = False,
     baseline_size: Size | None = None,
     gallery: Observer | None = None,
     progress: bool = False,
@@ -103,7 +104,7 @@ def bench(
             archive = stack.enter_context(ZipFile(stack.enter_context(atomic_writer(path)), "w"))
             observers.append(writer := BaselineWriter(archive))
         run.compare(scales, flip, observers)
-        run.time(seconds)
+        run.time(seconds, network_alone)
         report = run.report(precision_requested=bool(options.get("precision")))
         if save_baseline:
             writer.finish(segmenter.card.weights, run.baseline.size, report.baseline)
@@ -171,7 +172,7 @@ class _Bench:
             check_labels(self._comparator.best_confusion(), examples.names, self._baseline_name)
         self._notes += check_onnx_output(self._segmenter, examples.timing_images[0])
 
-    def time(self, seconds: float) -> None:
+    def time(self, seconds: float, network_alone: bool) -> None:
         """Measure speed and memory. A saved baseline brings its own figures."""
         images = self._examples.timing_images
         self._measured = measure_performance(self._runners, images, seconds, self.progress)
@@ -181,6 +182,10 @@ class _Bench:
             self._measured.append(self.baseline.figures)
         latency = self._measured[0].latency_ms
         self._stream_fps, busy = time_stream(self._segmenter, images, seconds / 2, latency)
+        self._network_fps = None
+        if network_alone:
+            self._network_fps, disturbed = network_fps(self._segmenter, images[0], seconds)
+            busy |= disturbed
         self._busy = busy or any(each.latency_ms.busy for each in self._measured)
 
     def report(self, *, precision_requested: bool) -> Report:
@@ -201,6 +206,7 @@ class _Bench:
             data_sha256=examples.sha256(),
             images=len(examples),
             stream_fps=self._stream_fps,
+            network_fps=self._network_fps,
             baseline=theirs,
             busy=self._busy,
             speed_up=theirs.latency_ms.p50 / ours.latency_ms.p50 if comparable else None,

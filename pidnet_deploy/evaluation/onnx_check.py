@@ -17,7 +17,7 @@ from pidnet_deploy.runtime.segmenter import Segmenter
 _DYNAMIC_SIZE = (360, 480)
 
 
-def open_session(graph: bytes) -> Callable[[NDArray[np.uint8]], dict[str, NDArray[Any]]]:
+def open_session(graph: bytes) -> Callable[[NDArray[Any]], dict[str, NDArray[Any]]]:
     """Return a function from a batch of images to every output by name.
 
     The `export` extra cannot require ONNX Runtime, whose CPU and GPU builds overwrite each other.

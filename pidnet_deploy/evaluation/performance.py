@@ -9,6 +9,7 @@ import numpy as np
 
 from pidnet_deploy.artifacts.card import ORIGINAL
 from pidnet_deploy.core.progress import bar
+from pidnet_deploy.evaluation import timing
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.memory import measure_memory
 from pidnet_deploy.evaluation.predictors import Runner
@@ -17,6 +18,8 @@ from pidnet_deploy.evaluation.timing import Latency, measure, measure_fps
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.runtime.base import PHASES, PhaseTimer
 from pidnet_deploy.runtime.segmenter import Segmenter
+
+_WARM_UP = 10  # runs
 
 
 def time_predict(
@@ -39,6 +42,13 @@ def time_stream(
     return measure_fps(
         lambda frames: deque(segmenter.stream(frames), 0), images, calls * batch, warm_up=4 * batch
     )
+
+
+def network_fps(segmenter: Segmenter, image: Pixels, seconds: float) -> tuple[float, bool]:
+    """Return the rate of the network alone, as papers time it, and whether the machine was busy."""
+    count = max(int(seconds * _WARM_UP / segmenter.time_network(image, _WARM_UP)), _WARM_UP)
+    meter = timing.LoadMeter()
+    return count / segmenter.time_network(image, count), meter.busy()
 
 
 def measure_performance(

@@ -60,6 +60,7 @@ class Report(Measurements, kw_only=True):
     data_sha256: str
     images: int
     stream_fps: float
+    network_fps: float | None = None  # with --network-alone
     baseline: Measurements
     busy: bool  # other programs used the cores during a timing
     speed_up: float | None  # None if busy, or if the baseline was timed on other hardware

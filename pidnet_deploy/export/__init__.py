@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
+from zipfile import BadZipFile, ZipFile
 
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
 from pidnet_deploy.artifacts.classes import ClassList, rename_classes
 from pidnet_deploy.core.errors import PidnetError, check_choice, require
-from pidnet_deploy.core.files import PathLike, output_path, write_bytes
+from pidnet_deploy.core.files import Kind, PathLike, output_path, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.models import check_model, load_model
@@ -22,12 +24,19 @@ from pidnet_deploy.models import check_model, load_model
 if TYPE_CHECKING:
     from pidnet_deploy.models.network import Network
 
+Format = Literal["onnx", "plain-onnx", "torchscript", "ncnn"]
+_ENDINGS = {
+    "onnx": ".onnx",
+    "plain-onnx": ".plain.onnx",
+    "torchscript": ".torchscript",
+    "ncnn": ".param",
+}
 _MAX_ELEMENTS = 2**31 - 1  # of one tensor, in TensorRT
 
 
 @dataclass(frozen=True)
 class Exported:
-    """A written ONNX file. It can be passed wherever a path can."""
+    """A written file. It can be passed wherever a path can."""
 
     path: Path
     card: Card
@@ -49,7 +58,8 @@ def export_onnx(
     calib: PathLike | Dataset | None = None,
     bits: int | None = None,
     tensorrt: bool = False,
-    output: Output = "mask",
+    output: Output | None = None,
+    format: Format = "onnx",
     progress: bool = False,
 ) -> Exported:
     """Fuse, convert, simplify and check a model, and then write it.
@@ -65,11 +75,18 @@ def export_onnx(
         calib: For INT8, a folder of images like those that the model will see.
         bits: The depth of the data in those images, if they are 16-bit files.
         tensorrt: Write INT8 in TensorRT's form, for builders other than `build_engine`.
-        output: What the graph computes beside the logits.
+        output: What the graph computes beside the logits; by default the mask.
+        format: The others are for other runtimes: normalised float NCHW in, and logits out.
         progress: Show bars on stderr.
     """
     check_choice("precision", precision, ("fp32", "fp16", "int8"))
+    check_choice("format", format, get_args(Format))
+    output = output or ("mask" if format == "onnx" else "logits")
     check_choice("output", output, get_args(Output))
+    if format != "onnx" and (precision, output) != ("fp32", "logits"):
+        raise PidnetError(f"{format} is FP32 and ends at the logits; its own tools can quantise it")
+    if format == "ncnn" and (size == "dynamic" or batch_size != 1):
+        raise PidnetError("ncnn's form has one size and one image; give --size HxW, and no batch")
     if size is not None and size != "dynamic":
         size = checked_size(size)
     if batch_size != "dynamic" and type(batch_size) is not int:
@@ -88,6 +105,7 @@ def export_onnx(
     simplifier = require("onnxsim", "export")
     from pidnet_deploy.artifacts.onnx_file import cut_at_logits
     from pidnet_deploy.conversion import convert, half, outputs
+    from pidnet_deploy.evaluation.onnx_check import open_session
     from pidnet_deploy.export.check import check_against
 
     card = replace(
@@ -99,7 +117,11 @@ def export_onnx(
     values = (card.batch or 1) * len(card.classes) * math.prod(card.size or ())
     if output == "probabilities" and values > _MAX_ELEMENTS:
         raise PidnetError(f"the probabilities would be more than {_MAX_ELEMENTS:,} values")
-    path = output_path(path or f"{card.file_stem}.onnx", "ONNX file", weights, classes)
+    path = _checked_path(path or f"{card.file_stem}{_ENDINGS[format]}", format, weights, classes)
+    if format != "onnx":
+        from pidnet_deploy.export.plain import write_plain
+
+        return Exported(path, card, write_plain(model, card, format, path))
 
     graph, _ = simplifier.simplify(convert.network_graph(model, card))
     del graph.metadata_props[:]  # the simplifier's own statistics
@@ -107,7 +129,7 @@ def export_onnx(
         half.to_fp16(graph)
     outputs.add_outputs(graph, card)
     data = graph.SerializeToString()
-    error = check_against(model, data, card)
+    error = check_against(model, open_session(data), card)
     if dataset:
         from pidnet_deploy.export.int8 import to_int8
 
@@ -118,6 +140,18 @@ def export_onnx(
         data = graph.SerializeToString()
     write_bytes(path, data)
     return Exported(path, card, error)
+
+
+def _checked_path(value: PathLike, format: Format, *inputs: object) -> Path:
+    if format == "ncnn" and Path(value).suffix != ".param":
+        raise PidnetError(f"ncnn's files are NAME.param and NAME.bin; name the first, not {value}")
+    kind: Kind | None = None if format == "ncnn" else "ONNX file"
+    if format == "torchscript":  # which starts as a checkpoint does
+        kind = None
+        with suppress(OSError, BadZipFile), ZipFile(value) as earlier:
+            if any(name.endswith("/extra/card.json") for name in earlier.namelist()):
+                kind = "checkpoint"
+    return output_path(value, kind, *inputs)
 
 
 def _copy_for_export(model: Network, classes: ClassList | None) -> Network:

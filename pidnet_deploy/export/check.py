@@ -1,26 +1,32 @@
-"""The check that an ONNX graph agrees with the PyTorch model that it came from."""
+"""The check that an exported graph agrees with the PyTorch model that it came from."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.onnx_file import LOGITS
 from pidnet_deploy.core.errors import CheckError
 from pidnet_deploy.evaluation.comparison import Comparator, Prediction
 from pidnet_deploy.evaluation.gate import GATES
-from pidnet_deploy.evaluation.onnx_check import matches_logits, open_session
+from pidnet_deploy.evaluation.onnx_check import matches_logits
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.network import Network, normalise
 
 _DYNAMIC_SIZES = ((192, 256), (129, 203))
 
 
-def check_against(model: Network, graph: bytes, card: Card) -> float:
+def check_against(
+    model: Network, run: Callable[[NDArray[np.uint8]], dict[str, NDArray[Any]]], card: Card
+) -> float:
     """Run a graph beside the unfused model, and return the relative error of its logits."""
     # Only logits are gated: in a barely trained network, rounding alone changes the masks.
     gate = replace(GATES[card.precision], min_agreement=0, max_class_loss=None)
-    comparator, run = Comparator(card.classes, card.size, card.output_stride), open_session(graph)
+    comparator = Comparator(card.classes, card.size, card.output_stride)
     for size in [card.size] if card.size else _DYNAMIC_SIZES:
         batch = card.batch or 2
         scenes = np.stack([street_scene(size, seed) for seed in range(min(batch, 2))])

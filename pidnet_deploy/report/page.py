@@ -27,7 +27,7 @@ _METHOD = (
 )
 
 
-def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
+def bench_page(report: Report, worst: Sequence[Difference], *more: Child) -> bytes:
     """Return the page of `pidnet-bench --report`."""
     other, name = report.baseline, wording.baseline_name(report)
     kind = "chosen" if report.passed else "outside"
@@ -38,7 +38,7 @@ def bench_page(report: Report, worst: Sequence[Difference]) -> bytes:
     headline = f"{report.engine} is {'inside' if report.passed else 'outside'} its gate"
     opening = [tag("p", wording.verdict(report)), tiles(report), notes(report.notes)]
     sections = [trade_off(points, report.baseline.miou, report.gate), *details(report, worst)]
-    return document(report.card, report.passed, headline, opening, sections)
+    return document(report.card, report.passed, headline, opening, [*sections, *more])
 
 
 def document(card: Card, passed: bool, headline: str, opening: Child, sections: Child) -> bytes:

@@ -22,6 +22,17 @@ def export_summary(path: Path, card: Card, logit_error: float | None) -> str:
     return "\n".join(filter(None, [*lines, card.notice()]))
 
 
+def plain_interface(path: Path, card: Card) -> str:
+    """Say what a program must do around a file for another runtime."""
+    weights = f"Its weights are in {path.with_suffix('.bin')}.\n" if path.suffix == ".param" else ""
+    mean, std = (", ".join(f"{value:g}" for value in each) for each in (card.mean, card.std))
+    return (
+        f"{weights}In: RGB as float NCHW from 0 to 1, normalised by mean {mean} and std {std}.\n"
+        f"Out: logits at 1/{card.output_stride} size. Upsample them bilinearly with"
+        f" align_corners={card.align_corners}, and take the argmax."
+    )
+
+
 def info_summary(info: FileInfo) -> str:
     """Describe a model's file."""
     card, size = info.card, f"the counts need torch: {install_hint('export')}"

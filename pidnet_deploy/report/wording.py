@@ -103,6 +103,8 @@ def format_report(report: Report) -> str:
     row("timed calls", lambda model: str(model.latency_ms.calls))
     row("FPS", lambda model: number(model.fps, 1))
     rows.append(("FPS with stream()", number(report.stream_fps, 1), "-"))
+    if report.network_fps is not None:
+        rows.append(("FPS of the network alone", number(report.network_fps, 1), "-"))
     row("peak memory, MiB", lambda model: number(model.memory.host_mib, 0))
     if report.memory.gpu_mib is not None:
         row("GPU memory, MiB", lambda model: number(model.memory.gpu_mib, 0))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -71,6 +72,13 @@ class HostPipeline(Pipeline[HostModel]):
         thread = _lasting_thread if self.model.needs_lasting_thread else group.background
         task = thread.submit(self._segment, group, request, PhaseTimer())
         return Pending(task.run_or_wait, task.cancel)
+
+    def repeat_network(self, request: Request, count: int) -> float:
+        batch = self._preprocess(request, request.placements, self.workers)
+        start = time.perf_counter()
+        for _ in range(count):
+            self._all.run(batch, PhaseTimer())
+        return time.perf_counter() - start
 
     def close(self) -> None:
         for group in self.groups:

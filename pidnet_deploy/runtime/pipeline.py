@@ -140,6 +140,10 @@ class Pipeline(ABC, Generic[Model]):
         """Start `segment`, and return. When `streaming`, throughput matters more than latency."""
 
     @abstractmethod
+    def repeat_network(self, request: Request, count: int) -> float:
+        """Run the network alone, back to back on one input. Return the seconds that this takes."""
+
+    @abstractmethod
     def close(self) -> None:
         """Release threads and memory. Calls in other threads finish, or raise PidnetError."""
 

@@ -171,6 +171,12 @@ class Segmenter:
             raise CheckError(NOT_FINITE)
         return output
 
+    def time_network(self, image: ImageLike, count: int) -> float:
+        """Return the seconds of `count` runs of the network, with no transfers and no mask."""
+        pipeline = self._live_pipeline()
+        frame = FrameOptions.of().read(image, self.bits, pipeline)
+        return pipeline.repeat_network(Request([frame], self.size), count)
+
     def buffer(self, height: int, width: int, format: Format = "rgb") -> Pixels:
         """Return an array to fill with a frame. It is pinned where that saves the engine a copy."""
         height, width = checked_size((height, width))

@@ -60,7 +60,7 @@ def test_a_stored_file_builds_as_a_plan_and_quantises(stored):
     assert build_engine(stored, precision="fp16", sm=[89]).card.output == "logits"
     model, card = parse_model(stored.read_bytes(), stored)
     cut_at_logits(model)
-    scenes = open_calibration(save(street_scene((64, 64)), "scenes/a.png").parent, "int8")
+    scenes = open_calibration(save(street_scene((64, 64)), "scenes/a.png").parent, "int8", None)
     quantised, calibration = to_int8(model, card, scenes, tensorrt=True, progress=False)
     onnx.checker.check_model(quantised, full_check=True)
     assert calibration.agreement == 1

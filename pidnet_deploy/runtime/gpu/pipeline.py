@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -68,6 +69,20 @@ class GpuPipeline(Pipeline[GpuModel]):
     def submit(self, request: Request, streaming: bool) -> Pending:
         on_gpu = any(frame.on_gpu for frame in request.frames)
         return self._with_memory_retry(self._enqueue, request, None, on_gpu)
+
+    def repeat_network(self, request: Request, count: int) -> float:
+        self.segment(request, None)  # which leaves the image in a session's input
+        with self._gpu.current():
+            session = self.sessions.take(self.input_shape(request), self.model.new_session)
+            start = time.perf_counter()
+            try:
+                for _ in range(count):
+                    session.launch()
+            finally:
+                session.stream.wait()
+            seconds = time.perf_counter() - start
+            self.sessions.put(session.shape, session)
+        return seconds
 
     def close(self) -> None:
         if not lost_in_fork():

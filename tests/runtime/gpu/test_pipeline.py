@@ -129,6 +129,7 @@ def test_every_kind_of_frame_gives_the_cpus_results(open_on_gpu, small_onnx, til
 
 def test_results_that_are_kept_hold_little_gpu_memory(open_on_gpu, small_onnx):
     with open_on_gpu(small_onnx) as gpu:
+        assert gpu.time_network(IMAGES[0], 2) > 0
         results = [*gpu.stream(IMAGES[:2] * 10)]
     assert [type(each.scores) is np.ndarray for each in results] == [False] * 16 + [True] * 4
     for each in (results[18], pickle.loads(pickle.dumps(results[0]))):
