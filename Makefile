@@ -8,7 +8,7 @@ ifneq ($(HAS_GPU),)
 EXTRAS := dev,tensorrt$(shell nvidia-smi | grep -q 'CUDA Version: 12' && echo -cu12)
 endif
 
-.PHONY: demo test test-gpu bench lint ptx
+.PHONY: demo test test-arm test-gpu bench lint ptx
 
 # The main job. WEIGHTS, DATA and SIZE become the options of those names.
 demo: .venv/installed
@@ -16,6 +16,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2 --dist loadgroup
+
+# Needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-arm: .venv/installed
+	PIDNET_TEST_ARM=1 "$(BIN)/pytest" -q tests/product/test_arm.py
 
 test-gpu: .venv/installed
 	"$(BIN)/python" -m benchmarks.gpu $(if $(PIDNET_TEST_DATA),"$(PIDNET_TEST_DATA)")

@@ -200,4 +200,4 @@ def test_two_formats_are_an_error_that_names_both():
         read()
     assert not read(data_format="coco")[1][0].any()
     assert read(data_format="masks")[1][0].all()
-    assert open_calibration("d", "int8").samples == ((Path("d/images/0.png"), None),)
+    assert open_calibration("d", "int8", None).samples == ((Path("d/images/0.png"), None, None),)
