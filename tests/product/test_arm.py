@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not os.environ.get("PIDNET_TEST_ARM"), reason="r
 PACKAGES = "python3-minimal", "libpython3-stdlib", "libstdc++6", "libgomp1", "libssl-dev"
 # ONNX Runtime crashes on import unless this file describes an Arm processor.
 CPUINFO = """processor\t: 0
-Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp
+Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp
 CPU implementer\t: 0x41
 CPU architecture: 8
 CPU variant\t: 0x4
