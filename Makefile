@@ -42,7 +42,7 @@ ptx: .venv/installed
 .venv/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
 ifeq ($(HAS_GPU),)
-	"$(BIN)/pip" install -q --retries 0 torch --index-url https://download.pytorch.org/whl/cpu \
+	"$(BIN)/pip" install -q --retries 0 torch torchvision --index-url https://download.pytorch.org/whl/cpu \
 	  2>/dev/null || echo "torch's CPU build cannot be reached, so its CUDA build is installed"
 endif
 	"$(BIN)/pip" install -q -e ".[$(EXTRAS)]"

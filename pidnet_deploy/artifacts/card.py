@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 METADATA_KEY = "pidnet_card"
 RANDOM, PACKAGED, PACKAGED_FAST = "random", "camvid", "camvid-fast"
 PACKAGED_NAMES = PACKAGED, PACKAGED_FAST
+FOREIGN = "foreign"  # the architecture of an ONNX file from other tools
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
 ORIGINAL: Final = "original"  # in place of a size: each image's own
@@ -137,6 +138,16 @@ class Card(Struct, frozen=True, kw_only=True):
     def exported(self, size: Size | None) -> "Card":
         """Return a checkpoint's card for a graph of this size, or of any."""
         return replace(self, size=size, trained_size=None if size else self.size)
+
+    @property
+    def foreign(self) -> bool:
+        """Say whether the weights came as an ONNX file from other tools."""
+        return self.architecture == FOREIGN
+
+    @property
+    def origin(self) -> str:
+        """Name what runs the weights as they came, which is an engine's baseline."""
+        return "the original file" if self.foreign else "PyTorch"
 
     @property
     def file_stem(self) -> str:

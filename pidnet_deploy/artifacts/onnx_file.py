@@ -1,10 +1,12 @@
 """Reading, checking and cutting ONNX graphs. Nothing here needs torch."""
 
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import METADATA_KEY, Card, stored_card
@@ -19,8 +21,8 @@ IR_VERSION = 10  # the newest that TensorRT 10.3 and every current runtime read
 OPSET = 18  # older CUDA providers of ONNX Runtime leave opset 19's Resize to the CPU
 
 
-def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
-    """Validate an ONNX file of ours, and return its model and its card."""
+def load(data: bytes, path: Path) -> onnx.ModelProto:
+    """Validate any ONNX file."""
     try:
         model = onnx.load_model_from_string(data)
         if any(tensor.external_data for tensor in model.graph.initializer):
@@ -30,11 +32,34 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
         raise PidnetError(
             f"{path} is not an ONNX file, or is cut off or damaged ({summary(error)})"
         ) from error
+    return model
+
+
+def with_external_weights(data: bytes, path: Path) -> tuple[bytes, list[bytes]]:
+    """Return a file with any weights that it keeps beside it, as PyTorch does, and those."""
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:  # which `load` reports
+        return data, []
+    if not (outside := [tensor for tensor in model.graph.initializer if tensor.external_data]):
+        return data, []
+    try:
+        onnx.load_external_data_for_model(model, str(path.resolve().parent))
+        return model.SerializeToString(), [tensor.raw_data for tensor in outside]
+    except (OSError, onnx.checker.ValidationError, EncodeError, ValueError) as error:
+        raise PidnetError(
+            f"{path} keeps its weights in a file beside it, which cannot be read ({summary(error)})"
+        ) from error
+
+
+def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
+    """Validate an ONNX file of ours, and return its model and its card."""
+    model = load(data, path)
     card = stored_card({entry.key: entry.value for entry in model.metadata_props}, path)
     if card is None:
         raise PidnetError(
-            f"{path} has no card, so its classes and its input are unknown;"
-            " export it from its checkpoint with pidnet-export"
+            f"{path} has no card, so its classes and its input are unknown; import it first:"
+            f" pidnet-export --weights {shlex.quote(str(path))} --mean R G B --std R G B"
         )
     found = {value.name: _signature(value) for value in (*model.graph.input, *model.graph.output)}
     if PLANES in found:
@@ -96,9 +121,17 @@ def prune(graph: onnx.GraphProto) -> None:
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
         else:
-            needed.update(graph.node[index].input)
+            needed.update(_reads(graph.node[index]))
     _keep(graph.initializer, needed)
     del graph.value_info[:]
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield a node's inputs, and all that its branches read."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
 
 
 def _keep(field: Any, names: set[str]) -> None:

@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--seconds", type=float, default=1.0, help="how long to time each engine (default: 1)")
     add("--fresh", action="store_true", help="reuse nothing from an earlier run")
     add("-o", dest="folder", default="deploy", metavar="DIR", help="default: deploy")
+    shell.add_foreign_options(parser)
     return shell.run(parser, _deploy, argv)
 
 

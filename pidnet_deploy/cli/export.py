@@ -48,21 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     place("--triton", metavar="DIR", help="write a Triton Inference Server model repository")
     place("--deepstream", metavar="DIR", help="write a model and a config for DeepStream's nvinfer")
+    shell.add_foreign_options(parser)
     return shell.run(parser, _export, argv)
 
 
 def _export(arguments: Namespace) -> int:
-    names = (
-        "variant",
-        "classes",
-        "size",
-        "precision",
-        "calib",
-        "bits",
-        "tensorrt",
-        "output",
-        "format",
-    )
+    names = "variant classes size precision calib bits tensorrt output format mean std bgr".split()
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     export = partial(export_onnx, arguments.weights, **given, progress=True)
     batch = 1 if arguments.batch_size is None else arguments.batch_size

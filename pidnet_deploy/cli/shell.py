@@ -163,6 +163,17 @@ def add_weights_options(parser: Parser, *, several: bool = False) -> None:
     add_model_options(parser)
 
 
+def add_foreign_options(parser: Parser) -> None:
+    """Add the options that describe the input of an ONNX file from other tools."""
+    group = parser.add_argument_group(
+        "when --weights is an ONNX file from other tools, with float NCHW in and class scores out"
+    )
+    for name in ("mean", "std"):
+        text = f"the {name} that it was trained with, for pixels from 0 to 1"
+        group.add_argument(f"--{name}", type=float, nargs=3, metavar=("R", "G", "B"), help=text)
+    group.add_argument("--bgr", action="store_true", help="it reads BGR")
+
+
 def add_data_options(parser: Parser) -> None:
     """Add the options that name the images to score on."""
     parser.add_argument(

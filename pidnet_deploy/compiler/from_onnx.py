@@ -26,6 +26,12 @@ from pidnet_deploy.compiler.ir import (
 
 Dims = tuple[Dim, ...]  # the result of a Shape node, which is known without running the graph
 _MAX_KERNEL = 7
+_MAX_DILATION = 64
+_INTERPOLATIONS: dict[tuple[bytes, bytes], ops.Interpolation] = {
+    (b"linear", b"half_pixel"): "half_pixel",
+    (b"linear", b"align_corners"): "align_corners",
+    (b"nearest", b"asymmetric"): "nearest",
+}
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Relu", "Sigmoid")
 
 
@@ -104,6 +110,24 @@ class _NodeReader:
         kind: Any = self._kind.lower()
         return self._node(ops.Elementwise(kind), *inputs)
 
+    def read_clip(self, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+        self.require(low and high, "a Clip with one bound")
+        bounds = tuple(self._values(bound).item() for bound in (low, high) if bound)
+        return self._node(ops.Elementwise("clip", bounds), x)
+
+    def read_hardsigmoid(self, x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+        return self._node(ops.Elementwise("hard_sigmoid", (alpha, beta)), x)
+
+    def read_hardswish(self, x: Node) -> Node:
+        return self._node(ops.Elementwise("hard_swish", (1 / 6, 0.5)), x)
+
+    def read_leakyrelu(self, x: Node, *, alpha: float = 0.01) -> Node:
+        return self._node(ops.Elementwise("leaky_relu", (alpha,)), x)
+
+    def read_depthtospace(self, x: Node, *, blocksize: int, mode: bytes = b"DCR") -> Node:
+        self._require_defaults({"mode": mode}, mode=b"DCR")
+        return self._node(ops.DepthToSpace(blocksize), x)
+
     def read_quantizelinear(
         self, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1, saturate: int = 1
     ) -> Node:
@@ -122,16 +146,20 @@ class _NodeReader:
         self, x: Node, weights: Node, bias: Node | None = None, *, group: int = 1, **window: Any
     ) -> Node:
         kernel = [*weights.type.shape[2:]]
-        size, stride = self._square_window({"kernel_shape": kernel} | window)
+        dilation = [*window.get("dilations", ()), 1][0]
+        self.require(0 < dilation <= _MAX_DILATION, f"a conv with a dilation of {dilation}")
+        size, stride = self._square_window({"kernel_shape": kernel} | window, dilation)
+        self.require(size % 2, f"a {size}x{size} conv")
         self.require(kernel == [size] * 2 and size <= _MAX_KERNEL, f"a {size}x{size} conv")
         self.require(stride in (1, 2), f"a conv with a stride of {stride}")
         self.require(group > 0, f"a conv with {group} groups")
         bias = bias or self._constant(np.zeros(weights.type.resolve((1, 1, 1))[0], np.float32))
-        return self._node(ops.Conv(stride, group), x, weights, bias)
+        return self._node(ops.Conv(stride, group, dilation if size > 1 else 1), x, weights, bias)
 
     def read_averagepool(self, x: Node, *, count_include_pad: int = 0, **window: Any) -> Node:
-        self.require(count_include_pad, "pooling that does not count its padding")
-        return self._node(ops.Pool(*self._square_window(window)), x)
+        size, stride = self._square_window(window)
+        self.require(count_include_pad or size <= 2, "pooling that does not count its padding")
+        return self._node(ops.Pool(size, stride), x)
 
     def read_maxpool(self, x: Node, *, storage_order: int = 0, **window: Any) -> Node:
         size, stride = self._square_window(window)
@@ -149,17 +177,15 @@ class _NodeReader:
         sizes: Node | Dims | None = None,
         **attributes: Any,
     ) -> Node:
-        mode, default = attributes.pop("mode", b"nearest"), b"half_pixel"
-        rule = attributes.pop("coordinate_transformation_mode", default)
-        nearest = (mode, rule, attributes.get("nearest_mode")) == (
-            b"nearest",
-            b"asymmetric",
-            b"floor",
+        mode = attributes.pop("mode", b"nearest")
+        rule = attributes.pop("coordinate_transformation_mode", b"half_pixel")
+        nearest = (rule, attributes.get("nearest_mode")) == (b"asymmetric", b"floor")
+        self.require(
+            mode == b"linear" or nearest, "resizing that is not bilinear, nor PyTorch's nearest,"
         )
         self.require(
-            nearest or mode == b"linear", "resizing that is not bilinear, nor PyTorch's nearest,"
+            (mode, rule) in _INTERPOLATIONS, f"Resize with {rule.decode(errors='replace')}"
         )
-        self.require(nearest or rule == default, f"Resize with {rule.decode(errors='replace')}")
         for unused in ("cubic_coeff_a", "nearest_mode", "extrapolation_value"):
             attributes.pop(unused, None)
         self._require_defaults(
@@ -172,7 +198,7 @@ class _NodeReader:
         shape = self._dims(sizes)
         valid = len(shape) == 4 and all(not isinstance(dim, int) or dim > 0 for dim in shape)
         self.require(valid and shape[:2] == x.type.shape[:2], "resizing the batch or the channels")
-        return self._node(ops.Resize(shape[2:], nearest), x)
+        return self._node(ops.Resize(shape[2:], _INTERPOLATIONS[mode, rule]), x)
 
     def read_reducesum(
         self, x: Node, axes: Node, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -206,6 +232,11 @@ class _NodeReader:
     def _constant(self, values: NDArray[Any]) -> Node:
         return self._node(ops.Constant(values))
 
+    def _values(self, node: Node) -> NDArray[Any]:
+        if not isinstance(node.op, ops.Constant):
+            raise UnsupportedNodeError(self.name, f"{self._kind} needs a constant as a parameter")
+        return node.op.values
+
     def _dims(self, value: Any) -> tuple[Any, ...]:
         """Return a list of sizes or axes, which is a constant or comes from a Shape node."""
         if isinstance(value, tuple):
@@ -214,16 +245,17 @@ class _NodeReader:
         self.require(known, "a size or an axis that is computed")
         return tuple(value.op.values.ravel().tolist())
 
-    def _square_window(self, attributes: dict[str, Any]) -> tuple[int, int]:
-        """Return the size and stride of a window that is padded by half its size."""
+    def _square_window(self, attributes: dict[str, Any], dilation: int = 1) -> tuple[int, int]:
+        """Return the size and stride of a window that is padded by half its extent, or is 2x2."""
         size, stride = [*attributes["kernel_shape"], 0][0], [*attributes.get("strides", ()), 1][0]
-        self.require(isinstance(size, int) and size % 2 and stride > 0, "a window of this size")
+        valid = isinstance(size, int) and stride > 0 and (size % 2 or size == stride == 2)
+        self.require(valid, "a window of this size")
         self._require_defaults(
             {"pads": [0] * 4} | attributes,
             kernel_shape=[size] * 2,
             strides=[stride] * 2,
-            pads=[size // 2] * 4,
-            dilations=[1, 1],
+            pads=[(size - 1) // 2 * dilation] * 4,
+            dilations=[dilation] * 2,
             auto_pad=b"NOTSET",
             ceil_mode=0,
         )

@@ -98,18 +98,25 @@ class StepBuilder:
         match node.op:
             case ops.Constant(values):
                 return self._constant(values)
-            case ops.Conv(stride):
-                return self._conv_sums(node, stride)
-            case ops.Resize(_, nearest):
-                leaf = Term("resize", size=node.type.channels, nearest=nearest)
+            case ops.Conv():
+                return self._conv_sums(node, node.op)
+            case ops.Resize(_, mode):
+                leaf = Term("resize", size=node.type.channels, mode=mode)
                 return self._read(leaf, node.inputs[0])
+            case ops.DepthToSpace(block):
+                leaf = Term("depth_to_space", size=node.type.channels, stride=block)
+                return self._read(leaf, node.inputs[0])
+            case ops.RowMean():
+                return self._read(Term("row_mean"), node.inputs[0])
             case ops.Pool(window, stride, maximum):
                 leaf = Term("max_pool" if maximum else "pool", size=window, stride=stride)
                 return self._read(leaf, node.inputs[0])
         args = tuple(map(self._term, node.inputs))
         match node.op:
-            case ops.Elementwise(kind):
+            case ops.Elementwise("add" | "sub" | "mul" | "relu" | "sigmoid" as kind):
                 return Term(kind, args)
+            case ops.Elementwise(activation, parameters):
+                return self._activation(activation, args[0], parameters)
             case ops.ChannelSum():
                 return Term("channel_sum", args, size=node.inputs[0].type.channels)
             case ops.Quantize(params):
@@ -117,6 +124,20 @@ class StepBuilder:
             case ops.ToFloat():
                 return args[0]
         raise AssertionError(f"the passes left {node}")
+
+    def _activation(self, kind: str, x: Term, parameters: tuple[float, ...]) -> Term:
+        """Write an activation with the few operators that the backends implement."""
+        if kind == "clip":
+            return Term("clamp", (x, *map(self._constant, parameters)))
+        if kind == "silu":
+            return Term("mul", (x, Term("sigmoid", (x,))))
+        scaled = Term("mul", (x, self._constant(parameters[0])))
+        if kind == "leaky_relu":
+            rest = Term("mul", (Term("relu", (x,)), self._constant(1 - parameters[0])))
+            return Term("add", (scaled, rest))
+        ramp = Term("add", (scaled, self._constant(parameters[1])))
+        gate = self._activation("clip", ramp, (0, 1))
+        return Term("mul", (x, gate)) if kind == "hard_swish" else gate
 
     def _quantised(self, term: Term, params: QuantParams, *, rounded: bool) -> Term:
         """Return the value that a byte would hold, for one that is never stored."""
@@ -127,16 +148,15 @@ class StepBuilder:
             term = Term("mul", (term, self._constant(params.scale)))
         return term
 
-    def _conv_sums(self, node: Node, stride: int) -> Term:
+    def _conv_sums(self, node: Node, op: ops.Conv) -> Term:
         x, *parameters = node.inputs
         weights, bias, *scales = (evaluate(parameter, node) for parameter in parameters)
         source = self._access(self._views[x])
-        _, in_channels, kernel_size, _ = weights.shape
-        self._conv = ConvSpec(source, self._slot(weights), in_channels, kernel_size, stride)
+        geometry = weights.shape[2], op.stride, op.dilation
+        depthwise = op.groups > 1  # the passes have split any other groups
+        self._conv = ConvSpec(source, self._slot(weights), x.type.channels, *geometry, depthwise)
         sums = Term("conv")
-        if (
-            quant := x.type.quant
-        ):  # the kernel uses raw bytes, so the bias takes off their zero point
+        if quant := x.type.quant:  # the kernel uses raw bytes; the bias takes off their zero point
             scale = scales[0] * quant.scale
             bias = bias - scale * quant.zero_point * weights.sum((1, 2, 3), np.int64)
             sums = Term("mul", (sums, self._constant(scale)))

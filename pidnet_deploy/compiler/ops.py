@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from pidnet_deploy.compiler.ir import Dim, DynamicDim, InvalidGraphError, Op, QuantParams, Type
 
+Activation = Literal["clip", "hard_sigmoid", "hard_swish", "leaky_relu", "silu"]
+Interpolation = Literal["half_pixel", "align_corners", "nearest"]
+
 
 @dataclass(frozen=True)
 class Input(Op):
@@ -92,7 +95,8 @@ class Quantize(Op):
 class Elementwise(Op):
     """Arithmetic on each value, with NumPy's broadcasting."""
 
-    kind: Literal["add", "sub", "mul", "relu", "sigmoid"]
+    kind: Literal["add", "sub", "mul", "relu", "sigmoid"] | Activation
+    parameters: tuple[float, ...] = ()  # a clip's bounds, or ONNX's alpha and beta
 
     def infer(self, *inputs: Type) -> Type:
         _check(all(x.dtype == "float32" or x.quant for x in inputs), "it computes on integers")
@@ -107,13 +111,14 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Conv(Op):
-    """A square conv, padded by half its size, of a map, OIHW weights and a bias.
+    """A square conv, padded by half its extent, of a map, OIHW weights and a bias.
 
     On a quantised map the weights are int8, and a fourth input has each output channel's scale.
     """
 
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
 
     def infer(self, *inputs: Type) -> Type:
         x, weights, *vectors = inputs
@@ -128,7 +133,11 @@ class Conv(Op):
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """A square window's mean or maximum. Its padding, of half its size, counts as 0 in a mean."""
+    """A square window's mean or maximum.
+
+    An odd window is padded by half its size, which counts as 0 in a mean. A window of 2 has no
+    padding, and a stride of 2.
+    """
 
     window: int  # 0 is the whole map
     stride: int = 1
@@ -136,15 +145,39 @@ class Pool(Op):
 
     def infer(self, *inputs: Type) -> Type:
         size = _downsampled(inputs[0], self.stride) if self.window else (1, 1)
+        if self.window == 2:
+            size = tuple(dim // 2 for dim in _fixed_size(inputs[0]))
+        _check(0 not in size, "its input is smaller than its window")
         return Type((*_map(inputs[0]).shape[:2], *size))
 
 
 @dataclass(frozen=True)
+class RowMean(Op):
+    """The mean of each row."""
+
+    def infer(self, *inputs: Type) -> Type:
+        return Type((*_map(inputs[0]).shape[:3], 1))
+
+
+@dataclass(frozen=True)
+class DepthToSpace(Op):
+    """Each pixel's channels, divided in order among a square of pixels. ONNX calls this DCR."""
+
+    block: int
+
+    def infer(self, *inputs: Type) -> Type:
+        channels, rest = divmod(inputs[0].channels, self.block**2)
+        _check(rest == 0, "its channels do not fill its blocks")
+        size = (dim * self.block for dim in _fixed_size(inputs[0]))
+        return Type((inputs[0].shape[0], channels, *size))
+
+
+@dataclass(frozen=True)
 class Resize(Op):
-    """Bilinear resizing with corners that are not aligned, or PyTorch's nearest-neighbour kind."""
+    """Bilinear resizing by either of two rules, or PyTorch's nearest-neighbour kind."""
 
     size: tuple[Dim, ...] = field(repr=False)
-    nearest: bool = False
+    mode: Interpolation = "half_pixel"
 
     def infer(self, *inputs: Type) -> Type:
         return Type((*_map(inputs[0]).shape[:2], *self.size))
@@ -180,6 +213,10 @@ class Concat(Op):
         return parts.pop() if len(parts) == 1 else Type(parts.pop().shape)
 
 
+# Operators that read other pixels than the one that they compute, so that their input is stored.
+SPATIAL = Conv | Pool | RowMean | Resize | DepthToSpace
+
+
 def _check(condition: bool, problem: str) -> None:
     if not condition:
         raise InvalidGraphError(problem)
@@ -188,6 +225,12 @@ def _check(condition: bool, problem: str) -> None:
 def _map(x: Type) -> Type:
     _check(x.channels > 0, "its input has no channels")
     return x
+
+
+def _fixed_size(x: Type) -> list[int]:
+    size = [dim for dim in _map(x).shape[2:] if isinstance(dim, int)]
+    _check(len(size) == 2, "it needs a fixed image size")
+    return size
 
 
 def _with_channels(x: Type, channels: int) -> Type:

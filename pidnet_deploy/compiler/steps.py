@@ -56,6 +56,8 @@ class ConvSpec(NamedTuple):
     in_channels: int
     size: int
     stride: int
+    dilation: int = 1
+    depthwise: bool = False  # each output channel reads its own input channel alone
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, left in its low bits
-Leaf = Literal["conv", "scalar", "per_channel", "load", "resize", "pool", "max_pool"]
+Sampling = Literal["resize", "pool", "max_pool", "row_mean", "depth_to_space"]
+Leaf = Literal["conv", "scalar", "per_channel", "load"] | Sampling
+MEANS = "pool", "row_mean"  # which loop over a map
 Operator = Literal["add", "sub", "mul", "relu", "sigmoid", "clamp", "round", "channel_sum"]
 
 
@@ -28,9 +30,9 @@ class Term(NamedTuple):
     op: Leaf | Operator
     args: tuple["Term", ...] = ()
     source: Access = Access(0)  # what a leaf reads
-    size: int = 0  # a pool's window, or the channels in a sum or a resize
-    stride: int = 0  # a pool's
-    nearest: bool = False  # a resize's
+    size: int = 0  # a pool's window, or the channels of any other result
+    stride: int = 0  # a pool's, or the block of a depth_to_space
+    mode: str = ""  # a resize's `ops.Interpolation`
 
     @property
     def uniform(self) -> bool:
@@ -100,6 +102,14 @@ class Emitter(ABC, Generic[V, C]):
     @abstractmethod
     def max_pool(self, term: Term, channels: C) -> V:
         """Read a map through one that takes the maximum. Keep NaN, as `relu` does."""
+
+    @abstractmethod
+    def row_mean(self, term: Term, channels: C) -> V:
+        """Read a map through an `ops.RowMean`."""
+
+    @abstractmethod
+    def depth_to_space(self, term: Term, channels: C) -> V:
+        """Read a map through an `ops.DepthToSpace`."""
 
     @abstractmethod
     def channel_sum(self, term: Term, channels: C) -> V:

@@ -15,7 +15,8 @@ from pidnet_deploy.evaluation.compression_results import Footprint, Trial
 from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.evaluation.performance import time_predict
-from pidnet_deploy.evaluation.predictors import Baseline, CachedBaseline, Runner, open_baseline
+from pidnet_deploy.evaluation.predictors import CachedBaseline, open_baseline
+from pidnet_deploy.evaluation.runners import Baseline, Runner
 from pidnet_deploy.export import export_onnx
 from pidnet_deploy.export.engines import build_engine
 from pidnet_deploy.models import save_model
@@ -62,7 +63,7 @@ class Judge:
             baseline = teacher
             if settings.against is not None:
                 baseline = open_baseline(
-                    settings.against, card, size, device, pytorch=False, threads=threads
+                    settings.against, card, size, device, own_weights=False, threads=threads
                 )
             self._baseline = CachedBaseline(baseline, self._examples)
 

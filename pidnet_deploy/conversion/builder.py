@@ -7,6 +7,9 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.artifacts.onnx_file import IMAGE
+
 
 class Builder:
     """Appends to a graph. Every node is named after its first output."""
@@ -59,3 +62,13 @@ class Builder:
         return self.op(
             "Resize", name, x, "", "", sizes, mode="linear", coordinate_transformation_mode=mode
         )
+
+
+def centred_planes(builder: Builder, mean: ArrayLike, size: Size | None) -> str:
+    """Start a graph: the image as NCHW floats, less a mean from 0 to 255."""
+    x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
+    # The mean is subtracted in NHWC, so that runtimes fold the transpose into the first conv.
+    # A whole row of means lets them subtract in long runs.
+    means = np.tile(mean, (size[1] if size else 1, 1))
+    x = builder.op("Sub", "input.centred", x, builder.constant("input.mean", means))
+    return builder.op("Transpose", "input.planes", x, perm=[0, 3, 1, 2])

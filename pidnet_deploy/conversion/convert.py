@@ -5,8 +5,8 @@ import onnx
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.artifacts.onnx_file import IMAGE, IR_VERSION, LOGITS, NORMALISED, OPSET, declare
-from pidnet_deploy.conversion.builder import Builder
+from pidnet_deploy.artifacts.onnx_file import IR_VERSION, LOGITS, NORMALISED, OPSET, declare
+from pidnet_deploy.conversion.builder import Builder, centred_planes
 from pidnet_deploy.conversion.graph import UseDef, rename
 from pidnet_deploy.conversion.translate import translate
 from pidnet_deploy.core.version import VERSION
@@ -18,12 +18,7 @@ def network_graph(model: Network, card: Card) -> onnx.ModelProto:
     """Return the fused FP32 graph from uint8 images to the logits."""
     result = _empty_model(card)
     builder = Builder(result.graph)
-    x = builder.op("Cast", "input.float", IMAGE, to=onnx.TensorProto.FLOAT)
-    # The mean is subtracted in NHWC, so that runtimes fold the transpose into the first conv.
-    # A whole row of means lets them subtract in long runs.
-    means = np.tile(255 * np.array(card.mean), (card.size[1] if card.size else 1, 1))
-    x = builder.op("Sub", "input.centred", x, builder.constant("input.mean", means))
-    x = builder.op("Transpose", "input.planes", x, perm=[0, 3, 1, 2])
+    x = centred_planes(builder, 255 * np.array(card.mean), card.size)
     rename(result.graph, translate(fuse(model), builder, x), LOGITS)
     fold_input_scale(result.graph, x, model.card)
     declare(result, replace(card, output="logits", precision="fp32"))

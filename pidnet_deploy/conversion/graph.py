@@ -2,11 +2,15 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from graphlib import TopologicalSorter
 from typing import Any
 
 import onnx
 from numpy.typing import NDArray
+
+from pidnet_deploy.conversion.builder import Builder
 
 
 def relabel_opset(model: onnx.ModelProto, version: int) -> None:
@@ -32,6 +36,30 @@ def sort(graph: onnx.GraphProto) -> None:
     nodes = [copy.deepcopy(graph.node[n]) for n in TopologicalSorter(reads).static_order()]
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+@contextmanager
+def prepend(graph: onnx.GraphProto) -> Iterator[Builder]:
+    """Yield a builder whose nodes go before the graph's own. They may define its input."""
+    count = len(graph.node)
+    yield Builder(graph)
+    nodes = copy.deepcopy([*graph.node[count:], *graph.node[:count]])
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """Return a node's attributes by name."""
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def fixed_shapes(model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor that has a fixed one."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    values = *graph.input, *graph.value_info, *graph.output
+    shapes = {v.name: tuple(d.dim_value for d in v.type.tensor_type.shape.dim) for v in values}
+    shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    return {name: shape for name, shape in shapes.items() if shape and all(shape)}
 
 
 class UseDef:

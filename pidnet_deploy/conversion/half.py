@@ -20,10 +20,11 @@ def to_fp16(model: onnx.ModelProto) -> None:
     """
     graph = model.graph
     scales = {node.input[1] for node in graph.node if node.op_type == "QuantizeLinear"}
+    factors = {name for node in graph.node if node.op_type == "Resize" for name in node.input[2:3]}
     if scales:
-        model.opset_import[0].version = _FP16_SCALES_OPSET
+        model.opset_import[0].version = max(model.opset_import[0].version, _FP16_SCALES_OPSET)
     for tensor in graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT:
+        if tensor.data_type == TensorProto.FLOAT and tensor.name not in factors:
             values = numpy_helper.to_array(tensor)
             if np.abs(values).max(initial=0) > np.finfo(np.float16).max:
                 raise PidnetError(f"{tensor.name} is too large for FP16; use FP32")

@@ -15,7 +15,7 @@ def file_info(model: PathLike, variant: str | None = None, progress: bool = Fals
     file = ModelFile(locate(model, variant, progress=progress))
     card, needs = _card_and_needs(file)
     size = card.size or card.trained_size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
-    parameters, multiply_adds = _counts(card, size, file) if find_spec("torch") else (None, None)
+    parameters, multiply_adds = _counts(card, size, file)
     return FileInfo(
         file=printable(file.path.name),
         kind=file.kind,
@@ -46,8 +46,12 @@ def _card_and_needs(file: ModelFile) -> tuple[Card, str]:
     return file.module.card, "torch, to convert it on its first use"
 
 
-def _counts(card: Card, size: Size, file: ModelFile) -> tuple[int, int]:
+def _counts(card: Card, size: Size, file: ModelFile) -> tuple[int | None, int | None]:
     """Count the network as it is trained, with BN and without its auxiliary heads."""
+    if card.foreign:  # which was counted when it was imported
+        return card.config.get("parameters"), card.config.get("multiply_adds")
+    if not find_spec("torch"):
+        return None, None
     from pidnet_deploy.compression.pruning import variant_footprint
 
     footprint = variant_footprint(variant_of(card, file.path), len(card.classes), size)

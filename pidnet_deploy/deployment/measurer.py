@@ -27,8 +27,9 @@ from pidnet_deploy.evaluation.comparison import Comparator, Comparison, Predicto
 from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.label_check import LabelsDoNotFitError, check_labels
 from pidnet_deploy.evaluation.performance import time_predict
-from pidnet_deploy.evaluation.predictors import Baseline, CachedBaseline, Runner
+from pidnet_deploy.evaluation.predictors import CachedBaseline
 from pidnet_deploy.evaluation.results import TAIL_CALLS, Candidate, CandidateFigures, Report
+from pidnet_deploy.evaluation.runners import Baseline, Runner
 from pidnet_deploy.evaluation.timing import Latency, measure
 from pidnet_deploy.models import load_model, save_model
 from pidnet_deploy.models.named import locate
@@ -81,9 +82,9 @@ class Measurer:
 
     def measure_baseline(self) -> None:
         """Score each choice of baseline, and keep the best. Refuse labels that do not fit it."""
-        pytorch, first = self.against is None, next(iter(self.sizes))
+        own_weights, first = self.against is None, next(iter(self.sizes))
         baselines = {}
-        for model in self.sizes if pytorch and self.goal.labelled else [first]:
+        for model in self.sizes if own_weights and self.goal.labelled else [first]:
             for size in self.sizes[model]:  # a model of --against may run at its own size instead
                 describe = partial(self._describe_baseline, model, size)
                 key = self._key, model.card, size, self.device
@@ -95,14 +96,14 @@ class Measurer:
 
         @cache
         def score(model: Model, size: Size) -> Comparator:  # against itself, for the labels' scores
-            predictions = self._predictions(model, size, pytorch)
+            predictions = self._predictions(model, size, own_weights)
             return compare(self._examples[model], predictions, predictions)
 
         def check_fit(model: Model, best: Size) -> None:
-            names, who = self._examples[model].names, "PyTorch"
+            names, who = self._examples[model].names, model.card.origin
             who = model.name if self.goal.several_weights else who
             if score(model, best).baseline.counts.any(1).sum() == 1:  # a few frames may be blank
-                with closing(self._open_baseline(model, best, pytorch=True)) as runner:
+                with closing(self._open_baseline(model, best, own_weights=True)) as runner:
                     final = compare(EvalSet(self.splits.final, model.card, best), runner, runner)
                 return check_labels(final.baseline, names, who)
             try:
@@ -123,14 +124,14 @@ class Measurer:
             scores, key=lambda p: (ranking_miou(scores[p]) or 0, p[0] is first, prod(p[1]))
         )
         # With --against, it may be the other model that is poor; the final score checks both.
-        if pytorch and (self.goal.budget.needs_labels or not model.card.weights.random):
+        if own_weights and (self.goal.budget.needs_labels or not model.card.weights.random):
             labels_key = self._selection_key, model.card, size, "labels"
             self.cache.value(
                 type(None), labels_key, partial(check_fit, model, size)
             )  # keeps a pass
         self.baseline, self._baseline_model = baselines[model, size], model
         self._baseline_key = model.card, describe_candidate(self.baseline)
-        with _opened_on_demand(partial(self._open_baseline, model, size, pytorch)) as runner:
+        with _opened_on_demand(partial(self._open_baseline, model, size, own_weights)) as runner:
             latency = self._time(self.baseline, model, model.card, runner)
         self.baseline.figures = _figures(latency, scores[model, size], None)
 
@@ -230,6 +231,10 @@ class Measurer:
         if self.against is not None or model is best:
             yield self.against
             return
+        if best.card.foreign:
+            with closing(self._open_baseline(best, self.baseline.size, True)) as original:
+                yield original.model
+            return
         with TemporaryDirectory() as folder:  # a copy, which has --variant and --classes applied
             network = load_model(best.source, best.card.variant)
             network.card = best.card
@@ -238,23 +243,23 @@ class Measurer:
 
     def _describe_baseline(self, model: Model, size: Size) -> Candidate:
         if self.against is None:
-            return Candidate("torch", predictors.torch_device(self.device), "fp32", size)
+            return Candidate(*predictors.original_backend(model.card, self.device), "fp32", size)
         with self._open_baseline(model, size, False).segmenter as other:
             return Candidate(other.backend, other.device, other.precision, other.size or size)
 
-    def _open_baseline(self, model: Model, size: Size, pytorch: bool) -> Baseline:
-        """Open these weights in PyTorch, or else the model of --against with their class ids."""
-        source = model.source if pytorch or self.against is None else self.against
+    def _open_baseline(self, model: Model, size: Size, own_weights: bool) -> Baseline:
+        """Open these weights as they came, or else the model of --against with their class ids."""
+        source = model.source if own_weights or self.against is None else self.against
         return predictors.open_baseline(
-            source, model.card, size, self.device, pytorch=pytorch, **self._options
+            source, model.card, size, self.device, own_weights=own_weights, **self._options
         )
 
     def _open_engine(self, candidate: Candidate) -> Runner:
         file = str(candidate.file)
         return Runner(Segmenter(file, **self._options, **candidate.options()), file)
 
-    def _predict(self, model: Model, size: Size, pytorch: bool) -> CachedBaseline:
-        return CachedBaseline(self._open_baseline(model, size, pytorch), self._examples[model])
+    def _predict(self, model: Model, size: Size, own_weights: bool) -> CachedBaseline:
+        return CachedBaseline(self._open_baseline(model, size, own_weights), self._examples[model])
 
     def _baseline_for(self, model: Model) -> Predictor:
         """Return the baseline's predictions, in the class ids of these weights."""

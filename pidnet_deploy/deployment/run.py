@@ -70,6 +70,9 @@ def deploy(
     max_logit_error: float | None = None,
     variant: str | None = None,
     classes: ClassList | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bgr: bool = False,
     device: str | int | None = None,
     threads: int | None = None,
     seconds: float = 1.0,
@@ -95,7 +98,7 @@ def deploy(
     labelled = bool(splits.final and splits.final.labelled)
     budget.require_labels(labelled)
     check_headers(splits)
-    models = load_models(sources, variant, classes, progress)
+    models = load_models(sources, variant, classes, (mean, std, bgr), progress)
     if len(models) < len(sources):
         notes.append("the same weights were given more than once, and were measured once")
     goal = Goal(budget, limit, labelled, len(models) > 1, against is not None)
@@ -106,9 +109,14 @@ def deploy(
         old_engines.check_against_is_safe(out, cards[0], against)
     gates = {m.name: goal.gate(EvalSet(splits.final, m.card, DEFAULT_SIZE).names) for m in models}
     frame = check_data(splits, models, budget, threads or usable_cores())
-    given = {m: sizes or [m.card.size or frame or DEFAULT_SIZE] for m in models}
+    given = {m: sizes or [m.fit(m.card.size or frame or DEFAULT_SIZE)] for m in models}
     climbs = limit is not None and not sizes
-    smaller = {m: ladder(top, frame or top) if climbs else [] for m, (top, *_) in given.items()}
+    smaller = {
+        m: [n for n in dict.fromkeys(map(m.fit, ladder(top, frame or top))) if n != top]
+        if climbs
+        else []
+        for m, (top, *_) in given.items()
+    }
 
     reports = out / REPORT, out / RESULTS
     hardware = this_machine(devices[0]).hardware()
@@ -126,6 +134,8 @@ def deploy(
         export = partial(
             export_onnx, model.source, variant=variant, classes=classes, progress=progress
         )
+        if model.card.foreign:
+            export = partial(export, mean=mean, std=std, bgr=bgr)
         builder = CandidateBuilder(export, model, splits.calibration, out, cache, progress)
         return builder.candidates(size, devices, plans)
 
@@ -161,7 +171,11 @@ def deploy(
         if candidate.status == "not measured":
             candidate.note = bench_command(str(candidate.file)) + options
     advice, model = None, measurer.models[subject.weights]
-    if to_compress:
+    if to_compress and model.card.foreign:
+        notes.append(
+            "an ONNX file cannot be compressed; try it at a smaller size, or a lighter one"
+        )
+    elif to_compress:
         inputs.append(compressed := unused_folder(out))
         advice = compress_advice(
             subject,

@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pidnet_deploy.artifacts.card import Card
+from pidnet_deploy.artifacts.card import Card, Size
 from pidnet_deploy.artifacts.classes import ClassList, are_numbers, canonical
+from pidnet_deploy.conversion.foreign.normalisation import Stated, refuse_for_checkpoints
+from pidnet_deploy.conversion.foreign.original import Original
 from pidnet_deploy.core.errors import PidnetError
 from pidnet_deploy.core.files import PathLike
-from pidnet_deploy.models import load_model
+from pidnet_deploy.export import open_weights
 
 _MAX_WEIGHTS = 16
 
@@ -22,6 +24,7 @@ class Model:
     card: Card
     name: str
     file_stem: str
+    fit: Callable[[Size], Size]  # to a size near this that the network runs at
 
 
 def list_weights(weights: PathLike | Sequence[PathLike]) -> list[PathLike]:
@@ -37,22 +40,32 @@ def list_weights(weights: PathLike | Sequence[PathLike]) -> list[PathLike]:
 
 
 def load_models(
-    sources: Sequence[PathLike], variant: str | None, classes: ClassList | None, progress: bool
+    sources: Sequence[PathLike],
+    variant: str | None,
+    classes: ClassList | None,
+    stated: Stated,
+    progress: bool,
 ) -> list[Model]:
     """Read each set of weights once, and refuse those that cannot be compared with the first."""
     found: dict[str, tuple[int, PathLike, Card]] = {}
+    fits: dict[str, Callable[[Size], Size]] = {}
     for position, source in enumerate(sources, 1):
-        card = load_model(source, variant, classes=classes, progress=progress).card
+        model = open_weights(source, variant, classes, stated, progress)
+        card = model.card
+        if isinstance(model, Original):
+            fits[card.weights.sha256] = model.nearest_size
         found.setdefault(card.weights.sha256, (position, source, card))
+    if not fits:
+        refuse_for_checkpoints(stated)
     uses = Counter(card.weights.name for _, _, card in found.values())
     models = []
     for position, source, card in found.values():
         name = card.weights.name  # folders would tell two files apart, but reports hold none
         name += f" #{position}" if uses[name] > 1 else ""
         stem = hashed_stem(card) if len(found) > 1 else card.file_stem
-        models.append(Model(source, card, name, stem))
-    for model in models[1:]:
-        class_ids(model, models[0])
+        models.append(Model(source, card, name, stem, fits.get(card.weights.sha256, lambda x: x)))
+    for other in models[1:]:
+        class_ids(other, models[0])
     if len(models) > 1 and any(model.card.weights.random for model in models):
         raise PidnetError("random weights have no accuracy to compare; pass them alone")
     return models

@@ -26,8 +26,9 @@ from pidnet_deploy.evaluation.label_check import check_labels
 from pidnet_deploy.evaluation.mistakes import BoundaryCounts
 from pidnet_deploy.evaluation.onnx_check import check_onnx_output
 from pidnet_deploy.evaluation.performance import measure_performance, network_fps, time_stream
-from pidnet_deploy.evaluation.predictors import Baseline, MultiScale, Runner
+from pidnet_deploy.evaluation.predictors import MultiScale
 from pidnet_deploy.evaluation.results import Measurements, Report
+from pidnet_deploy.evaluation.runners import Baseline, Runner
 from pidnet_deploy.evaluation.saved_baseline import BaselineWriter, SavedBaseline
 from pidnet_deploy.evaluation.submission import Submission
 from pidnet_deploy.evaluation.timing import check_seconds
@@ -128,7 +129,7 @@ class _Bench:
         usual_size = self._card.plan.usual[1:] if self._card.plan else DEFAULT_SIZE
         self._examples = EvalSet(self.dataset, self._card, self._size or usual_size)
         self.budget.gate("fp32", self._examples.names)  # refuses an unknown class before the work
-        self._baseline_name = "PyTorch" if self.against is None else "the baseline"
+        self._baseline_name = self._card.origin if self.against is None else "the baseline"
         self._runners = [self.engine]  # and the baseline, unless that is a saved one
         self._notes: list[str] = []
 
@@ -141,7 +142,12 @@ class _Bench:
         if model is None:
             model = predictors.find_checkpoint(engine, weights, self.progress)
         self.baseline = predictors.open_baseline(
-            model, card, size, engine.device, pytorch=self.against is None, threads=engine.threads
+            model,
+            card,
+            size,
+            engine.device,
+            own_weights=self.against is None,
+            threads=engine.threads,
         )
         if self.baseline_size and self.baseline.size != size:
             self.baseline.close()

@@ -12,8 +12,8 @@ from pidnet_deploy.core.progress import bar
 from pidnet_deploy.evaluation import timing
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.evaluation.memory import measure_memory
-from pidnet_deploy.evaluation.predictors import Runner
 from pidnet_deploy.evaluation.results import Measurements
+from pidnet_deploy.evaluation.runners import Runner
 from pidnet_deploy.evaluation.timing import Latency, measure, measure_fps
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.runtime.base import PHASES, PhaseTimer

@@ -9,51 +9,15 @@ from typing import Any
 import numpy as np
 
 from pidnet_deploy.artifacts.card import ORIGINAL, Card, Size
-from pidnet_deploy.artifacts.classes import are_numbers, canonical
 from pidnet_deploy.core.errors import PidnetError, install_hint, require
 from pidnet_deploy.core.files import PathLike, as_path, kind_of
 from pidnet_deploy.core.limits import check_size
 from pidnet_deploy.evaluation.comparison import Prediction
 from pidnet_deploy.evaluation.examples import EvalImage, EvalSet
+from pidnet_deploy.evaluation.runners import Baseline, Runner
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.models.named import find_original
 from pidnet_deploy.runtime.segmenter import Segmenter
-
-
-class Runner:
-    """A `Predictor` that calls a `Segmenter`, which was opened from `model`."""
-
-    def __init__(self, segmenter: Segmenter, model: PathLike) -> None:
-        self.segmenter, self.model, self.size = segmenter, model, segmenter.size
-        self.engine_ids = np.arange(len(segmenter.classes), dtype=np.uint8)  # of its own classes
-
-    def predict(self, example: EvalImage) -> Prediction:
-        """Get the mask as an application would, and the logits if they are to be compared."""
-        result = self.segmenter.predict(example.image)
-        return Prediction(result.mask, result.logits if example.with_logits else None)
-
-    def close(self) -> None:
-        """Release the model."""
-        self.segmenter.close()
-
-
-class Baseline(Runner):
-    """A `Runner` whose masks are translated to the class ids in the engine's `card`."""
-
-    def __init__(self, segmenter: Segmenter, model: PathLike, card: Card) -> None:
-        super().__init__(segmenter, model)
-        self.same_weights = segmenter.card.weights.sha256 == card.weights.sha256
-        if not self.same_weights:
-            try:
-                self.engine_ids = np.array(_match_classes(segmenter, card.classes), np.uint8)
-            except PidnetError:
-                self.close()
-                raise
-
-    def predict(self, example: EvalImage) -> Prediction:
-        """Return the mask, with the logits if the engine's should equal them."""
-        mask, logits = super().predict(example)
-        return Prediction(mask, logits) if self.same_weights else Prediction(self.engine_ids[mask])
 
 
 class MultiScale:
@@ -101,8 +65,8 @@ class CachedBaseline:
 
 
 def find_checkpoint(engine: Segmenter, weights: PathLike | None, progress: bool) -> PathLike:
-    """Return the file or the name of the weights that an engine was made from, for PyTorch."""
-    if not find_spec("torch"):
+    """Return the file or the name of the weights that an engine was made from."""
+    if not (engine.card.foreign or find_spec("torch")):
         raise PidnetError(
             f"the baseline needs torch: {install_hint('export')}, or run the bench with"
             " --save-baseline FILE where torch is, and with --baseline FILE here"
@@ -112,15 +76,27 @@ def find_checkpoint(engine: Segmenter, weights: PathLike | None, progress: bool)
 
 
 def open_baseline(
-    model: PathLike, card: Card, size: Size | None, device: str, *, pytorch: bool, **options: Any
+    model: PathLike,
+    card: Card,
+    size: Size | None,
+    device: str,
+    *,
+    own_weights: bool,
+    **options: Any,
 ) -> Baseline:
     """Open the baseline for the engine with this `card` and `device`.
 
-    With `pytorch`, `model` is the engine's own weights. Otherwise it is that of `--against`, which
+    With `own_weights`, `model` is what the engine was made from. Otherwise it is `--against`, which
     runs on its default backend, and at `size` only if it has no size of its own.
     """
-    if pytorch:
-        options |= {"variant": card.variant, "backend": "torch", "device": torch_device(device)}
+    if own_weights:
+        backend, options["device"] = original_backend(card, device)
+        if card.foreign:
+            from pidnet_deploy.evaluation.original_baseline import OriginalBaseline
+
+            assert size is not None
+            return OriginalBaseline(model, card, size, **options)
+        options |= {"variant": card.variant, "backend": backend}
         return Baseline(Segmenter(model, size=size or ORIGINAL, **options), model, card)
     if device == "cpu" and kind_of(as_path(model, "--against")) != "plan":
         options["device"] = "cpu"
@@ -131,24 +107,14 @@ def open_baseline(
     return Baseline(segmenter, model, card)
 
 
+def original_backend(card: Card, device: str) -> tuple[str, str]:
+    """Return the backend that runs weights as they came, and the device that it can use."""
+    if not card.foreign:
+        return "torch", torch_device(device)
+    has_cuda = "CUDAExecutionProvider" in require("onnxruntime", "cpu").get_available_providers()
+    return "onnxruntime", device if has_cuda else "cpu"
+
+
 def torch_device(device: str) -> str:
     """Return this device if torch can use it, and otherwise the CPU."""
     return device if device != "cpu" and require("torch", "export").cuda.is_available() else "cpu"
-
-
-def _match_classes(other: Segmenter, classes: Sequence[str]) -> Sequence[int]:
-    """Return the engine's id for each of another model's classes."""
-    if are_numbers(classes) or are_numbers(other.classes) or other.card.classes_assumed:
-        if len(classes) != len(other.classes):
-            raise PidnetError(
-                f"{other.path} has {len(other.classes)} classes and the engine has {len(classes)};"
-                " export both with --classes, so that they can be matched by name"
-            )
-        return range(len(classes))
-    ids = {canonical(name): index for index, name in enumerate(classes)}
-    if missing := [name for name in other.classes if canonical(name) not in ids]:
-        raise PidnetError(
-            f"{other.path} has classes that the engine lacks ({', '.join(missing)}), so the two"
-            " cannot be compared"
-        )
-    return [ids[canonical(name)] for name in other.classes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,17 @@ from zipfile import BadZipFile, ZipFile
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
-from pidnet_deploy.artifacts.classes import ClassList, rename_classes
-from pidnet_deploy.core.errors import PidnetError, check_choice, require
+from pidnet_deploy.artifacts.classes import ClassList, read_classes, rename_classes
+from pidnet_deploy.conversion.foreign.normalisation import Stated, refuse_for_checkpoints
+from pidnet_deploy.core.errors import PidnetError, check_choice
 from pidnet_deploy.core.files import Kind, PathLike, output_path, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.dataset import Dataset
-from pidnet_deploy.models import check_model, load_model
+from pidnet_deploy.models import build_model, check_model
+from pidnet_deploy.models.named import locate, remember
 
 if TYPE_CHECKING:
+    from pidnet_deploy.conversion.foreign.original import Original
     from pidnet_deploy.models.network import Network
 
 Format = Literal["onnx", "plain-onnx", "torchscript", "ncnn"]
@@ -40,7 +44,7 @@ class Exported:
 
     path: Path
     card: Card
-    error: float  # of the worst class's logits against PyTorch's, relative; before INT8
+    error: float  # of the worst class's logits against the original's, relative; before INT8
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -60,12 +64,16 @@ def export_onnx(
     tensorrt: bool = False,
     output: Output | None = None,
     format: Format = "onnx",
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bgr: bool = False,
     progress: bool = False,
 ) -> Exported:
     """Fuse, convert, simplify and check a model, and then write it.
 
     Args:
-        weights: A checkpoint, a weights name, or a model from `load_model`.
+        weights: A checkpoint, a weights name, a model from `load_model`, or an ONNX file from
+            other tools, with float NCHW in and class scores out.
         path: The file to write; by default named after the network, such as `pidnet_s.onnx`.
         variant: As for `load_model`.
         classes: As for `load_model`.
@@ -77,6 +85,9 @@ def export_onnx(
         tensorrt: Write INT8 in TensorRT's form, for builders other than `build_engine`.
         output: What the graph computes beside the logits; by default the mask.
         format: The others are for other runtimes: normalised float NCHW in, and logits out.
+        mean: For such an ONNX file, the mean that it expects of RGB pixels from 0 to 1.
+        std: And their std.
+        bgr: It reads BGR. The mean and the std are still given in RGB order.
         progress: Show bars on stderr.
     """
     check_choice("precision", precision, ("fp32", "fp16", "int8"))
@@ -98,18 +109,25 @@ def export_onnx(
     from pidnet_deploy.data.reader import open_calibration
 
     dataset = open_calibration(calib, precision, bits)
-    if isinstance(weights, str | os.PathLike):
-        model = load_model(weights, variant, classes=classes, progress=progress)
-    else:
-        model = _copy_for_export(weights, classes)
-    simplifier = require("onnxsim", "export")
+    model = open_weights(weights, variant, classes, (mean, std, bgr), progress)
     from pidnet_deploy.artifacts.onnx_file import cut_at_logits
-    from pidnet_deploy.conversion import convert, half, outputs
-    from pidnet_deploy.evaluation.onnx_check import open_session
-    from pidnet_deploy.export.check import check_against
+    from pidnet_deploy.conversion.foreign.original import Original
+    from pidnet_deploy.conversion.outputs import add_outputs
+    from pidnet_deploy.export.sources import checked_graph
 
+    if not isinstance(model, Original):
+        refuse_for_checkpoints((mean, std, bgr))
+        card = model.card.exported(
+            None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE
+        )
+    elif format != "onnx":
+        raise PidnetError(f"{format} is made from a checkpoint, and {model.path} is an ONNX file")
+    elif size == "dynamic" or not (size := size or model.card.size):
+        raise PidnetError(f"{model.path} is imported at one size; pass --size HxW")
+    else:
+        card = model.card_at(size)
     card = replace(
-        model.card.exported(None if size == "dynamic" else size or model.card.size or DEFAULT_SIZE),
+        card,
         batch=None if batch_size == "dynamic" else batch_size,
         precision="fp32" if dataset else precision,
         output=output,
@@ -118,28 +136,45 @@ def export_onnx(
     if output == "probabilities" and values > _MAX_ELEMENTS:
         raise PidnetError(f"the probabilities would be more than {_MAX_ELEMENTS:,} values")
     path = _checked_path(path or f"{card.file_stem}{_ENDINGS[format]}", format, weights, classes)
-    if format != "onnx":
+    if format != "onnx" and not isinstance(model, Original):
         from pidnet_deploy.export.plain import write_plain
 
         return Exported(path, card, write_plain(model, card, format, path))
 
-    graph, _ = simplifier.simplify(convert.network_graph(model, card))
-    del graph.metadata_props[:]  # the simplifier's own statistics
-    if precision == "fp16":
-        half.to_fp16(graph)
-    outputs.add_outputs(graph, card)
-    data = graph.SerializeToString()
-    error = check_against(model, open_session(data), card)
+    graph, card, error = checked_graph(model, card)
     if dataset:
         from pidnet_deploy.export.int8 import to_int8
 
         cut_at_logits(graph)
         graph, calibration = to_int8(graph, card, dataset, tensorrt=tensorrt, progress=progress)
         card = replace(card, precision="int8", calibration=calibration)
-        outputs.add_outputs(graph, card)
-        data = graph.SerializeToString()
-    write_bytes(path, data)
+        add_outputs(graph, card)
+    write_bytes(path, graph.SerializeToString())
     return Exported(path, card, error)
+
+
+def open_weights(
+    weights: PathLike | Network,
+    variant: str | None,
+    classes: ClassList | None,
+    stated: Stated,
+    progress: bool,
+) -> Network | Original:
+    """Load a network, or a foreign ONNX file with the normalisation that the user has `stated`."""
+    if not isinstance(weights, str | os.PathLike):
+        return _copy_for_export(weights, classes)
+    if classes is not None:  # a fault in them need not wait for torch
+        read_classes(classes)
+    source = locate(weights, variant, progress=progress)
+    model: Network | Original
+    if source.is_onnx:
+        from pidnet_deploy.conversion.foreign.original import Original
+
+        model = Original(source, stated, classes)
+    else:
+        model = build_model(source, classes)
+    remember(source.weights, source.file)
+    return model
 
 
 def _checked_path(value: PathLike, format: Format, *inputs: object) -> Path:

@@ -16,6 +16,12 @@ def input_nodes(use_def: UseDef) -> tuple[NodeProto, NodeProto, list[NodeProto]]
     return subtract, transpose, use_def.users[transpose.output[0]]
 
 
+def conv_nodes(graph: GraphProto) -> list[NodeProto]:
+    """List the convs that can be quantised: those with constant OIHW weights."""
+    weights = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 4}
+    return [node for node in graph.node if node.op_type == "Conv" and node.input[1] in weights]
+
+
 def pooled_convs(graph: GraphProto) -> list[list[str]]:
     """List, for each tensor that feeds a pool, the convs after a pool and before its paths join.
 
@@ -69,7 +75,6 @@ def conv_blocks(graph: GraphProto) -> list[list[str]]:
     groups = [*residual, *pooled_convs(graph), first]
     group_of = {name: index for index, group in enumerate(groups) for name in group}
     blocks = defaultdict(list)
-    for node in graph.node:
-        if node.op_type == "Conv":
-            blocks[group_of.get(node.name, node.name)].append(node.name)
+    for node in conv_nodes(graph):
+        blocks[group_of.get(node.name, node.name)].append(node.name)
     return list(blocks.values())

@@ -7,6 +7,7 @@ import io
 import subprocess
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,7 +23,7 @@ from pidnet_deploy.conversion.convert import plain_graph
 from pidnet_deploy.core.errors import PidnetError, require
 from pidnet_deploy.core.files import output_path, write_bytes
 from pidnet_deploy.evaluation.onnx_check import open_session
-from pidnet_deploy.export.check import check_against
+from pidnet_deploy.export.check import check_against, torch_logits
 from pidnet_deploy.models.fusion import fuse
 from pidnet_deploy.models.network import Network, normalise
 
@@ -37,7 +38,7 @@ def write_plain(model: Network, card: Card, format: str, path: Path) -> float:
     def run_on_images(images: NDArray[np.uint8]) -> dict[str, Floats]:
         return {LOGITS: run(normalise(torch.from_numpy(images), card).numpy())}
 
-    error = check_against(model, run_on_images, card)
+    error = check_against(partial(torch_logits, model), run_on_images, card)
     for file, data in files.items():
         write_bytes(file, data)
     return error

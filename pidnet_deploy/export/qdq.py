@@ -69,12 +69,14 @@ def _keep_only_conv_inputs(graph: GraphProto) -> None:
 
     def origin(name: str) -> NodeProto:
         while (node := use_def.producer[name]).op_type in ("QuantizeLinear", "DequantizeLinear"):
-            name = node.input[0]
+            if (name := node.input[0]) in use_def.constants:
+                break
         return node
 
     def wanted(pair: QdqPair, user: NodeProto) -> bool:
         if user.op_type == "Add":
-            return user.input[1] == pair.output and is_int8_conv(origin(user.input[0]))
+            is_skip = user.input[1] == pair.output and user.input[0] in use_def.producer
+            return is_skip and is_int8_conv(origin(user.input[0]))
         return is_int8_conv(user)
 
     unwanted = [

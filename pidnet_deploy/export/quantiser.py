@@ -20,7 +20,7 @@ from pidnet_deploy.artifacts.onnx_file import IMAGE, LOGITS, prune
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.graph import UseDef
 from pidnet_deploy.core.errors import PidnetError, require
-from pidnet_deploy.export.blocks import input_nodes
+from pidnet_deploy.export.blocks import conv_nodes, input_nodes
 from pidnet_deploy.export.qdq import QdqPair, bypass, qdq_pairs
 from pidnet_deploy.export.rounding import round_weights
 
@@ -35,7 +35,7 @@ class Quantiser:
         self._runtime = require("onnxruntime", "cpu")
         self._tools = require("onnxruntime.quantization", "cpu")
         self._float = onnx.shape_inference.infer_shapes(model)
-        self.convs = [node.name for node in model.graph.node if node.op_type == "Conv"]
+        self.convs = [node.name for node in conv_nodes(model.graph)]
         self._ranges = self._calibrate(iter(batches))
 
     def quantise(self, convs: Collection[str]) -> onnx.ModelProto:

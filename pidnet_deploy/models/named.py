@@ -6,10 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pidnet_deploy.artifacts.card import PACKAGED, PACKAGED_FAST, RANDOM, Card, Weights
+from pidnet_deploy.artifacts.card import (
+    METADATA_KEY,
+    PACKAGED,
+    PACKAGED_FAST,
+    RANDOM,
+    Card,
+    Weights,
+)
 from pidnet_deploy.core import cache, locations
 from pidnet_deploy.core.errors import PidnetError, summary
-from pidnet_deploy.core.files import PathLike, as_path, atomic_writer, printable, read_bytes, sha256
+from pidnet_deploy.core.files import (
+    PathLike,
+    as_path,
+    atomic_writer,
+    printable,
+    read_bytes,
+    sha256,
+    sniff,
+)
 from pidnet_deploy.core.limits import MAX_MODEL_BYTES
 from pidnet_deploy.core.progress import bar
 from pidnet_deploy.models.architecture import CUSTOM, Download
@@ -32,6 +47,12 @@ class Source(NamedTuple):
     file: Path | None  # None for random weights
     data: bytes
     part: str | None = None  # the network to take from a file that has several
+
+    @property
+    def is_onnx(self) -> bool:
+        """Say whether the file is ONNX. Only a damaged one is judged by its name."""
+        kind, suffix = sniff(self.data), self.file.suffix.lower() if self.file else ""
+        return kind == "ONNX file" or (kind is None and suffix == ".onnx")
 
 
 def locate(weights: PathLike, variant: str | None = None, *, progress: bool = False) -> Source:
@@ -63,12 +84,18 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
         raise PidnetError(f"{file} is neither a file nor a weights name ({', '.join(NAMES)})")
     (whole, part), name = _split_part(file), printable(file.name)
     data = read_bytes(whole)
-    digest = sha256(data + os.fsencode(part) if part else data)
+    hashed = [data, os.fsencode(part or "")]
+    if sniff(data) == "ONNX file" and METADATA_KEY.encode() not in data:
+        from pidnet_deploy.artifacts.onnx_file import with_external_weights
+
+        data, outside = with_external_weights(data, whole)
+        hashed += outside
+    digest = sha256(b"".join(filter(None, hashed)))
     return Source(Weights(name, digest, name), variant, file, data, part)
 
 
 def _split_part(path: Path) -> tuple[Path, str | None]:
-    """Split `FILE#KEY`, which names one of the networks in a checkpoint."""
+    """Split `FILE#KEY`, which names a network in a checkpoint, or an ONNX file's output."""
     whole, _, part = path.name.rpartition("#")
     if whole and part and not path.exists() and path.with_name(whole).is_file():
         return path.with_name(whole), part

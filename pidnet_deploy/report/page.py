@@ -116,13 +116,16 @@ def trade_off(
 def details(report: Report, worst: Sequence[Difference], *method: Child) -> list[Markup]:
     """Return the sections on one engine."""
     machine, threads = report.machine, counted(report.threads, "thread")
+    original = "the unfused network in PyTorch FP32"
+    if report.card.foreign:
+        original = "the original file on ONNX Runtime"
     setting = {
         "Engine": f"{report.engine} ({report.card.describe()})",
         "Scored on": f"{report.data} (SHA-256 {report.data_sha256[:12]})",
         "Gate": wording.describe_gate(report.gate, report.comparison),
         "Machine": f"{machine.hardware()}, {machine.system}; {threads} used",
         "Versions": machine.software(),
-        "Method": _METHOD.format(report.against or "the unfused network in PyTorch FP32"),
+        "Method": _METHOD.format(report.against or original),
     }
     closing = section("Machine, versions and method", method, facts(setting))
     pictures = _differences([x for x in worst if not x.from_labels], wording.baseline_name(report))

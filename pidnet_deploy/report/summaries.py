@@ -18,7 +18,7 @@ def export_summary(path: Path, card: Card, logit_error: float | None) -> str:
     if card.calibration:
         lines.append(card.calibration.describe())
     else:
-        lines.append(f"Its logits differ from PyTorch's by {logit_error:.1e} of their size.")
+        lines.append(f"Its logits differ from {card.origin}'s by {logit_error:.1e} of their size.")
     return "\n".join(filter(None, [*lines, card.notice()]))
 
 

@@ -23,16 +23,16 @@ def number(value: float | None, digits: int = 2) -> str:
 
 def baseline_name(report: Report) -> str:
     """Name the baseline in one word."""
-    return report.against or "PyTorch"
+    return report.against or (report.card.weights.name if report.card.foreign else "PyTorch")
 
 
 def describe_baseline(report: Report) -> str:
     """Name the baseline, with how it was run."""
     other = report.baseline
     size = f" at {format_size(report.baseline_size)}" if report.baseline_size else ""
-    if report.against:
+    if report.against or report.card.foreign:
         how = f"{other.precision.upper()} on {other.device} ({other.backend})"
-        return f"{report.against}, {how}{size}"
+        return f"{baseline_name(report)}, {how}{size}"
     return f"PyTorch FP32 on {other.device}{size}"
 
 

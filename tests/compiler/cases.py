@@ -53,7 +53,36 @@ def _resnet_stem(w):
     return w.map("Add", x, w.resize(w.conv(pooled, 12, 5), x, mode="nearest", **rule))
 
 
+def _mobile(w):
+    x = w.map("HardSwish", w.conv(w.image, 20, stride=2, dilation=2))
+    x = w.map("Clip", w.conv(x, 20, 5, group=20, dilation=2), np.float32(0), np.float32(1))
+    x = w.conv(x, 20, stride=2, group=20)
+    gate = w.map("HardSigmoid", w.conv(w.pool(x, 0, 1), 20, 1), alpha=1 / 6)
+    x = w.map("Mul", w.map("Mul", x, w.map("Sigmoid", x)), gate)
+    return w.map("LeakyRelu", w.map("Mul", w.map("HardSigmoid", x), x), alpha=0.1)
+
+
+def _atrous(w):
+    x = w.conv(w.image, 16, 1)
+    branches = [w.conv(x, 5, dilation=rate) for rate in (2, 12)]
+    small = w.conv(x, 5, stride=2, dilation=36)
+    return w.concat(*branches, w.resize(small, x, coordinate_transformation_mode="align_corners"))
+
+
+def u_net(size, int8=False):
+    """Return the operators that need a fixed size."""
+    w = GraphWriter(size=size)
+    x, window = w.conv(w.image, 5), {"kernel_shape": [2, 2], "strides": [2, 2], "stride": 2}
+    x = w.quantize(x) if int8 else x
+    deep = w.conv(w.concat(*(w.map(kind, x, **window) for kind in ("MaxPool", "AveragePool"))), 12)
+    deep = w.quantize(deep) if int8 else deep
+    up = w.map("DepthToSpace", deep, blocksize=2, channels=3, stride=1)
+    return w.finish(w.concat(x, w.resize(up, x)))
+
+
 CASES = {
+    "depthwise convs and activations": _mobile,
+    "dilated convs and aligned corners": _atrous,
     "large convs, max pooling and nearest resizing": _resnet_stem,
     "stem": _stem,
     "residual": _residual,

@@ -65,7 +65,7 @@ class GraphWriter:
     def normal(self, *shape):
         return self.rng.normal(size=shape).astype(np.float32)
 
-    def conv(self, x, outputs, size=3, stride=1, group=1, *, int8=False, **attributes):
+    def conv(self, x, outputs, size=3, stride=1, group=1, *, int8=False, dilation=1, **attributes):
         weights = self.normal(outputs, x.channels // group, size, size)
         weights *= (self._image_scale if x is self.image else 1) / weights[0].size ** 0.5
         if int8:
@@ -74,7 +74,8 @@ class GraphWriter:
             weights = self.node(
                 "DequantizeLinear", integers, scales, 0 * scales.astype("i1"), axis=0
             )
-        form = {"strides": [stride] * 2, "pads": [size // 2] * 4, "group": group} | attributes
+        form = {"strides": [stride] * 2, "pads": [size // 2 * dilation] * 4, "group": group}
+        form |= {"dilations": [dilation] * 2} | attributes
         inputs = x, weights, self.normal(outputs) / 4
         return self.map("Conv", *inputs, channels=outputs, stride=x.stride * stride, **form)
 
@@ -137,7 +138,9 @@ def random_graph(seed, *, steps=10, int8=False, size=None):
         if integer and x is not writer.image:
             x = writer.quantize(x, zero=pick(np.uint8(120), np.uint8(0), np.int8(0)))
         form = size or pick(1, 3), stride or pick(1, 1, 2), group
-        return writer.conv(x, outputs or pick(*WIDTHS), *form, int8=integer)
+        return writer.conv(
+            x, outputs or pick(*WIDTHS), *form, int8=integer, dilation=pick(1, 1, 1, 2, 5)
+        )
 
     def partner(x, channels=None):
         """Return an earlier map at the size of `x`."""
@@ -169,6 +172,8 @@ def random_graph(seed, *, steps=10, int8=False, size=None):
         split,
         split,
         lambda x: writer.map(pick("Relu", "Sigmoid"), x),
+        lambda x: writer.map(pick("HardSwish", "HardSigmoid", "LeakyRelu"), x),
+        lambda x: conv(x, x.channels, pick(3, 5), group=x.channels),
         lambda x: binary(x, pick(writer.normal(), writer.normal(1, x.channels, 1, 1))),
         lambda x: binary(x, partner(x, x.channels)),
         lambda x: gate(x, writer.sum(partner(x))),

@@ -37,19 +37,34 @@ def _compute(node, inputs, shape, images):
             return (x.float() - zero.reshape(along)) * scale.reshape(along)
         case ops.Quantize((scale, zero)), [x]:
             return (((x / scale).round() + zero).clamp(0, 255) - zero) * scale
+        case ops.Elementwise("clip", bounds), [x]:
+            return x.clamp(*bounds)
+        case ops.Elementwise("hard_sigmoid" | "hard_swish" as kind, (alpha, beta)), [x]:
+            return (alpha * x + beta).clamp(0, 1) * (x if kind == "hard_swish" else 1)
+        case ops.Elementwise("leaky_relu" | "silu" as kind, parameters), [x]:
+            return getattr(functional, kind)(x, *parameters)
+        case ops.RowMean(), [x]:
+            return x.mean(3, True)
+        case ops.DepthToSpace(block), [x]:
+            by_channel = x.unflatten(1, (block**2, -1)).transpose(1, 2).flatten(1, 2)
+            return functional.pixel_shuffle(by_channel, block)
         case ops.Elementwise(kind), _:
             return getattr(torch, kind)(*inputs)
-        case ops.Conv(stride, groups), [x, weights, bias, *scales]:
+        case ops.Conv(stride, groups, dilation), [x, weights, bias, *scales]:
             weights = weights * scales[0].view(-1, 1, 1, 1) if scales else weights
-            return functional.conv2d(x, weights, bias, stride, weights.shape[2] // 2, 1, groups)
+            padding = weights.shape[2] // 2 * dilation
+            return functional.conv2d(x, weights, bias, stride, padding, dilation, groups)
         case ops.Pool(0), [x]:
             return x.mean((2, 3), True)
         case ops.Pool(window, stride, maximum), [x]:
             return (functional.max_pool2d if maximum else functional.avg_pool2d)(
-                x, window, stride, window // 2
+                x, window, stride, (window - 1) // 2
             )
-        case ops.Resize(_, nearest), [x]:
-            return functional.interpolate(x, shape[2:], mode="nearest" if nearest else "bilinear")
+        case ops.Resize(_, "nearest"), [x]:
+            return functional.interpolate(x, shape[2:], mode="nearest")
+        case ops.Resize(_, mode), [x]:
+            aligned = mode == "align_corners"
+            return functional.interpolate(x, shape[2:], mode="bilinear", align_corners=aligned)
         case ops.ChannelSum(), [x]:
             return x.sum(1, True)
         case ops.Slice(start, stop), [x]:

@@ -35,7 +35,7 @@ def export(*arguments):
 
 
 def expected_masks():
-    with Segmenter("camvid") as segmenter:
+    with Segmenter("camvid", size="original") as segmenter:
         return np.stack([result.mask for result in segmenter.predict_batch(SCENES)])
 
 

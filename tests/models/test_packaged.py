@@ -14,7 +14,7 @@ from pidnet_deploy import Segmenter, export_onnx, load_model
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import compare
 from pidnet_deploy.evaluation.examples import EvalSet
-from pidnet_deploy.evaluation.predictors import Runner
+from pidnet_deploy.evaluation.runners import Runner
 from pidnet_deploy.training.recipe import resolve_recipe
 from tests.support import PACKAGED_FILE, ROOT, command, refused
 

@@ -19,7 +19,7 @@ from pidnet_deploy.artifacts.classes import CAMVID
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import compare
 from pidnet_deploy.evaluation.examples import EvalSet
-from pidnet_deploy.evaluation.predictors import Runner
+from pidnet_deploy.evaluation.runners import Runner
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.named import locate
 from pidnet_deploy.models.network import normalise

@@ -8,6 +8,7 @@ from pidnet_deploy.codegen.target import Target
 from pidnet_deploy.compiler.cpu.kernel import PARAMETERS, Kernel, KernelArgs
 from pidnet_deploy.compiler.cpu.scheduler import SCHEDULER
 from pidnet_deploy.compiler.cpu.selection import select_kernels
+from pidnet_deploy.compiler.cpu.winograd import Winograd
 from pidnet_deploy.compiler.lower import compile_program
 from pidnet_deploy.compiler.passes.liveness import share_memory
 from pidnet_deploy.core.errors import UnsupportedError
@@ -25,10 +26,12 @@ class CpuProgram:
         self.functions = [*map(_function, self.kernels, (len(s.operands) for s in self.steps))]
         self.memory_owners = owners = share_memory(self.steps)
         self.borders = dict.fromkeys(owners.values(), 1)  # in pixels, for the padding of convs
-        for step in self.steps:
-            if step.conv and step.conv.size > 3:
-                owner = owners[step.view(step.conv.source.slot).buffer]
-                self.borders[owner] = max(self.borders[owner], step.conv.size // 2)
+        for kernel, step in zip(self.kernels, self.steps, strict=True):
+            if (conv := step.conv) and (border := conv.size // 2 * conv.dilation) > 1:
+                if isinstance(kernel, Winograd):  # whose last tiles overhang by up to four taps
+                    border *= 5
+                owner = owners[step.view(conv.source.slot).buffer]
+                self.borders[owner] = max(self.borders[owner], border)
 
 
 class CpuModel(CpuProgram):

@@ -1,18 +1,19 @@
 """Arithmetic on single pixels: a kernel of its own, and the epilogue of every conv's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from llvmlite import ir
 
-from pidnet_deploy.codegen.llvm import BYTE, FLOAT, INT32, Value, Variable
+from pidnet_deploy.codegen.llvm import BYTE, FLOAT, INT32, Value, Variable, select
 from pidnet_deploy.compiler.cpu.kernel import Kernel, KernelArgs
 from pidnet_deploy.compiler.cpu.resize import RowCache, resized_terms, taps
-from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Output, Term
+from pidnet_deploy.compiler.terms import MEANS, ROUNDER, Emitter, Output, Term
 
 _UNROLLED = 8
+_Range = tuple[Value | int, Value]
 Constants = dict[tuple[Term, Value | None], Value]  # loaded ones, by their first channel
 
 
@@ -59,8 +60,8 @@ class PixelEmitter(Emitter[Value, Value]):
             a, b = ((pixel + (channels + n) * 4).load(self._code.floats) for n in (0, term.size))
             return a + across * (b - a)
         source, output = self._args.operands[term.source.slot], self._args.operands[0]
-        top, bottom, down = taps(self._y, source.height, output.height, term.nearest)
-        left, right, across = taps(self._x, source.width, output.width, term.nearest)
+        top, bottom, down = taps(self._y, source.height, output.height, term.mode)
+        left, right, across = taps(self._x, source.width, output.width, term.mode)
         a, b, c, d = (
             self._args.load(term.source, y, x, channels)
             for y in (top, bottom)
@@ -70,27 +71,42 @@ class PixelEmitter(Emitter[Value, Value]):
         return above + down.splat() * (below - above)
 
     def pool(self, term: Term, channels: Value) -> Value:
-        code, source, window = self._code, self._args.operands[term.source.slot], term.size
+        source, window = self._args.operands[term.source.slot], term.size
+        if not window:
+            whole = (0, source.height), (0, source.width)
+            return self._mean(term, channels, *whole, source.height * source.width)
 
-        def bounds(position: Value, length: Value) -> tuple[Value | int, Value]:
-            if not window:
-                return 0, length
-            first = position * term.stride - window // 2
+        def bounds(position: Value, length: Value) -> _Range:
+            first = position * term.stride - (window - 1) // 2
             return first.at_least(0), (first + window).at_most(length)
 
-        total = Variable(code.constant(code.floats))
-        for y in code.loop(*bounds(self._y, source.height)):
-            for x in code.loop(*bounds(self._x, source.width)):
+        rows, columns = bounds(self._y, source.height), bounds(self._x, source.width)
+        return self._mean(term, channels, rows, columns, self._code.integer(window**2))
+
+    def row_mean(self, term: Term, channels: Value) -> Value:
+        width = self._args.operands[term.source.slot].width
+        return self._mean(term, channels, (self._y, self._y + 1), (0, width), width)
+
+    def _mean(
+        self, term: Term, channels: Value, rows: _Range, columns: _Range, area: Value
+    ) -> Value:
+        total = Variable(self._code.constant(self._code.floats))
+        for y in self._code.loop(*rows):
+            for x in self._code.loop(*columns):
                 total.set(total.get() + self._args.load(term.source, y, x, channels))
-        area = code.integer(window**2) if window else source.height * source.width
         return total.get() / area.cast("sitofp", FLOAT).splat()
+
+    def depth_to_space(self, term: Term, channels: Value) -> Value:
+        y, x, block = self._y, self._x, term.stride
+        first = (y % block * block + x % block) * term.size
+        return self._args.load(term.source, y // block, x // block, first + channels)
 
     def max_pool(self, term: Term, channels: Value) -> Value:
         source, offsets = self._args.operands[term.source.slot], range(term.size)
         # Repeating the edge in place of the padding changes no maximum.
         rows, columns = (
             [
-                (at * term.stride + (n - term.size // 2)).at_least(0).at_most(end - 1)
+                (at * term.stride + (n - (term.size - 1) // 2)).at_least(0).at_most(end - 1)
                 for n in offsets
             ]
             for at, end in ((self._y, source.height), (self._x, source.width))
@@ -158,6 +174,30 @@ def store(address: Value, itemsize: int, value: Value) -> None:
     address.store(value)
 
 
+def store_tile(
+    args: KernelArgs,
+    output: Output,
+    target_row: Value,
+    y: Value,
+    left: Value,
+    width: Value,
+    channels: Sequence[Value],
+    sums: Sequence[Callable[[int], Value]],
+    rows: RowCache | None,
+) -> None:
+    """Finish a conv's pixels from `left` on. `sums[n](m)` is pixel n's vector at `channels[m]`."""
+    target, term = output
+    constants: Constants = {}
+    for offset, sums_of in enumerate(sums):
+        x = left + offset
+        pixel = PixelEmitter(args, y, x, rows, constants)
+        # Pixels past the row's end go to scratch memory, which saves a branch.
+        address = select(x < width, target_row + x * target.pitch, args.scratch)
+        for vector, channel in enumerate(channels):
+            pixel.conv_sums = sums_of(vector)
+            store(address + channel * target.itemsize, target.itemsize, pixel.emit(term, channel))
+
+
 @dataclass(frozen=True)
 class Pointwise(Kernel):
     """Fills equally wide outputs together, so that they share their work."""
@@ -173,7 +213,7 @@ class Pointwise(Kernel):
         code, output = args.code, args.operands[0]
         vectors = self.channels // code.lanes
         unrolled = max(count for count in range(1, _UNROLLED + 1) if vectors % count == 0)
-        if any(inner.op == "pool" for _, term in self.outputs for inner in term.walk()):
+        if any(inner.op in MEANS for _, term in self.outputs for inner in term.walk()):
             unrolled = 1
         rows = RowCache(args, self.outputs, args.scratch)
         for y in code.loop(args.start, args.stop.at_most(output.height)):

@@ -22,15 +22,16 @@ def cache_bytes(term: Term, source_width: int, output_width: int) -> int:
     return (output_width + _OVERHANG) * _COLUMN_BYTES + (source_width + 1) * 4 * term.size + LINE
 
 
-def taps(
-    position: Value, source: Value, target: Value, nearest: bool
-) -> tuple[Value, Value, Value]:
-    """Mirror `reference.taps`, for corners that are not aligned."""
-    if nearest:
+def taps(position: Value, source: Value, target: Value, mode: str) -> tuple[Value, Value, Value]:
+    """Mirror `reference.taps`."""
+    if mode == "nearest":
         first = (position * source // target).at_most(source - 1)
         return first, first, position.code.constant(FLOAT)
-    scale = source.cast("sitofp", FLOAT) / target.cast("sitofp", FLOAT)
-    exact = ((position.cast("sitofp", FLOAT) + 0.5) * scale - 0.5).at_least(0)
+    at, length, wanted = (value.cast("sitofp", FLOAT) for value in (position, source, target))
+    if mode == "align_corners":
+        exact = at * ((length - 1) / (wanted - 1).at_least(1))
+    else:
+        exact = ((at + 0.5) * (length / wanted) - 0.5).at_least(0)
     first = exact.cast("fptosi", INT).at_most(source - 1)  # a tile may overhang the output
     return first, (first + 1).at_most(source - 1), exact - first.cast("sitofp", FLOAT)
 
@@ -44,7 +45,7 @@ class RowCache:
         for term in resized_terms(outputs):
             source_width, pitch = args.operands[term.source.slot].width, 4 * term.size
             for x in args.code.loop(0, width + _OVERHANG):
-                left, _, weight = taps(x, source_width, width, term.nearest)
+                left, _, weight = taps(x, source_width, width, term.mode)
                 (scratch + x * _COLUMN_BYTES).store((left * pitch).cast("trunc", INT32))
                 (scratch + (x * _COLUMN_BYTES + 4)).store(weight)
             row = scratch + ((width + _OVERHANG) * _COLUMN_BYTES + (LINE - 1)) // LINE * LINE
@@ -55,7 +56,7 @@ class RowCache:
         args, code = self._args, self._args.code
         for term, (_, row) in self._places.items():
             source = args.operands[term.source.slot]
-            top, bottom, down = taps(y, source.height, args.operands[0].height, term.nearest)
+            top, bottom, down = taps(y, source.height, args.operands[0].height, term.mode)
             for x in code.loop(0, source.width + 1):
                 column = x.at_most(source.width - 1)
                 for channel in code.loop(0, term.size, code.lanes):

@@ -5,6 +5,7 @@ taken to its values at six points each way, multiplied there, and brought back a
 The points are 0, +-A, +-B and infinity; this A and B round far less than the usual 1 and 2.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.codegen.llvm import Value, select
 from pidnet_deploy.codegen.target import LINE
+from pidnet_deploy.compiler.cpu.alignment import aligned
 from pidnet_deploy.compiler.cpu.gemm import GemmMicrokernel, Tile
 from pidnet_deploy.compiler.cpu.kernel import (
     Kernel,
@@ -28,6 +30,7 @@ from pidnet_deploy.compiler.terms import Access, Output
 
 A, B = 0.5**0.5, 2**0.5
 _POINTS = (0, A, -A, B, -B)
+_PACKED_AT_ONCE = 512
 
 
 def _input_transform(d: Sequence[Value]) -> list[Value]:
@@ -69,10 +72,20 @@ class _Task(NamedTuple):
     tiles: Value
     patches: Value
     products: Value
+    dilation: int
 
     def corner(self, index: Value) -> tuple[Value, Value]:
-        tile = self.args.start + index
-        return tile // self.across * 4, tile % self.across * 4
+        """Return a tile's first pixel. Dilated tiles interleave, with gaps between their pixels."""
+        tile, gap = self.args.start + index, self.dilation
+        top, left = (
+            n // gap * (4 * gap) + n % gap for n in (tile // self.across, tile % self.across)
+        )
+        return top, left
+
+
+def tiles_along(side: int, dilation: int) -> int:
+    """Count the tiles that cover one side of a map."""
+    return ceil_div(side, 4 * dilation) * dilation
 
 
 @dataclass(frozen=True)
@@ -85,13 +98,19 @@ class Winograd(Kernel):
     inputs: int
     outputs: int
     tile: Tile
+    dilation: int = 1
 
     def pack(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
         """Transform OIHW weights, in the order (block, point, input, output)."""
         rows = [p ** np.arange(3) / np.prod([p - q for q in _POINTS if q != p]) for p in _POINTS]
         one_way = np.array([*rows, [0, 0, 1]])
         taps = weights.reshape(-1, self.tile.channels, self.inputs, 9).transpose(0, 3, 2, 1)
-        return np.kron(one_way, one_way).astype(np.float32) @ taps.reshape(len(taps), 9, -1)
+        # Products this small stay on one of BLAS's threads. Waking the others would cost more.
+        step = math.gcd(self.tile.channels * self.inputs, _PACKED_AT_ONCE)
+        parts = taps.reshape(len(taps), 9, -1, step).swapaxes(1, 2)
+        packed = aligned((len(taps), 36, parts.shape[1], step), np.float32)
+        np.matmul(np.kron(one_way, one_way).astype(np.float32), parts, out=packed.swapaxes(1, 2))
+        return packed
 
     @property
     def _tiles_per_task(self) -> int:
@@ -104,20 +123,27 @@ class Winograd(Kernel):
 
     def emit(self, args: KernelArgs) -> None:
         code, output = args.code, args.operands[0]
-        across = (output.width + 3) // 4
-        count = args.stop.at_most((output.height + 3) // 4 * across) - args.start
+        span = 4 * self.dilation
+        down, across = (
+            (n + (span - 1)) // span * self.dilation for n in (output.height, output.width)
+        )
+        count = args.stop.at_most(down * across) - args.start
         patches = args.scratch + 4 * self.outputs
-        task = _Task(args, across, count, patches, patches + 36 * self._plane_bytes(self.inputs))
+        products = patches + 36 * self._plane_bytes(self.inputs)
+        task = _Task(args, across, count, patches, products, self.dilation)
         self._transform_inputs(task)
         for block in code.loop(*args.channel_blocks(self.outputs // self.tile.channels)):
             self._multiply(task, block)
             self._transform_outputs(task, block)
 
     def _transform_inputs(self, task: _Task) -> None:
-        code, pitch, plane = task.args.code, self.source.pitch, self._plane_bytes(self.inputs)
+        code, gap, plane = task.args.code, self.dilation, self._plane_bytes(self.inputs)
+        pitch = gap * self.source.pitch
         for index in code.loop(0, task.tiles):
             top, left = task.corner(index)
-            rows = [task.args.address(self.source, top + (row - 1), left - 1) for row in range(6)]
+            rows = [
+                task.args.address(self.source, top + (n - 1) * gap, left - gap) for n in range(6)
+            ]
             for offset in code.loop(0, 4 * self.inputs, 4 * code.lanes):
                 pixels = [[row + offset + column * pitch for column in range(6)] for row in rows]
                 patch = task.patches + index * (4 * self.inputs) + offset
@@ -165,7 +191,7 @@ class Winograd(Kernel):
             top, left = task.corner(index)
             parts = 36 // rows
             length = ceil_div(4 * self.tile.rows * tensor.pitch, parts)
-            row = task.args.address(tensor, top + point // parts - above, left)
+            row = task.args.address(tensor, top + (point // parts - above) * self.dilation, left)
             prefetch.append((row + point % parts * length, length))
         return prefetch
 
@@ -181,7 +207,7 @@ class Winograd(Kernel):
                 )
                 points = [[sums + (6 * row + n) * plane for n in range(6)] for row in range(6)]
                 for row, column, value in _transform_2d(_output_transform, points):
-                    y, x = top + row, left + column
+                    y, x = top + row * self.dilation, left + column * self.dilation
                     inside = (y < output.height) & (x < output.width)
                     address = select(inside, args.address(target, y, x), args.scratch)
                     pixel = PixelEmitter(args, y, x)
@@ -190,7 +216,7 @@ class Winograd(Kernel):
                     store(address + channel * target.itemsize, target.itemsize, result)
 
     def split(self, size: Size, threads: int) -> TaskSplit:
-        tiles = ceil_div(size[0], 4) * ceil_div(size[1], 4)
+        tiles = tiles_along(size[0], self.dilation) * tiles_along(size[1], self.dilation)
         chunks = ceil_div(tiles, self._tiles_per_task)
         chunk_size = ceil_div(ceil_div(tiles, chunks), self.tile.rows) * self.tile.rows
         chunks = ceil_div(tiles, chunk_size)

@@ -3,13 +3,13 @@
 import inspect
 import linecache
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import triton
 
 from pidnet_deploy.compiler.cuda import conv, sampling
 from pidnet_deploy.compiler.steps import Step
-from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Term
+from pidnet_deploy.compiler.terms import ROUNDER, Emitter, Sampling, Term
 from pidnet_deploy.core.files import sha256
 
 _MOST_POOLED_AT_ONCE = 128
@@ -17,7 +17,7 @@ _MOST_POOLED_AT_ONCE = 128
 
 def sized_slots(step: Step) -> list[int]:
     """List the maps whose height and width are arguments, after the operands and the batch size."""
-    slots = {term.source.slot for term in step.terms if term.op in ("resize", "pool", "max_pool")}
+    slots = {term.source.slot for term in step.terms if term.op in get_args(Sampling)}
     return sorted({0, *slots, *([step.conv.source.slot] if step.conv else [])})
 
 
@@ -68,8 +68,11 @@ class _TritonEmitter(Emitter[str, _Channels]):
 
     def conv(self, term: Term, channels: _Channels) -> str:
         assert self._step.conv is not None
-        (slot, pitch, _), weights, inputs, size, stride = self._step.conv
-        place, form = f"n, y, x, live, c, h{slot}, w{slot}", f"{channels.stop}, {size}, {stride}"
+        (slot, pitch, _), weights, inputs, size, stride, dilation, depthwise = self._step.conv
+        place = f"n, y, x, live, c, h{slot}, w{slot}"
+        form = f"{channels.stop}, {size}, {stride}, {dilation}"
+        if depthwise:
+            return self._assign(f"depthwise(t{slot}, t{weights}, {place}, {pitch}, {form})")
         if self._mean_slot is not None:
             return self._assign(
                 f"image_conv(t{slot}, t{weights}, t{self._mean_slot}, {place}, {form})"
@@ -88,9 +91,8 @@ class _TritonEmitter(Emitter[str, _Channels]):
         return self._assign(f"tl.load({address}, {channels.mask}, 0.0).to(tl.float32)")
 
     def resize(self, term: Term, channels: _Channels) -> str:
-        return self._sample(
-            "resize", term, channels, f"h0, w0, {term.source.channels}, {term.nearest}"
-        )
+        mode = f"{term.mode == 'nearest'}, {term.mode == 'align_corners'}"
+        return self._sample("resize", term, channels, f"h0, w0, {term.source.channels}, {mode}")
 
     def pool(self, term: Term, channels: _Channels) -> str:
         at_once = min(triton.next_power_of_2(term.size**2 or 2**10), _MOST_POOLED_AT_ONCE)
@@ -100,6 +102,15 @@ class _TritonEmitter(Emitter[str, _Channels]):
     def max_pool(self, term: Term, channels: _Channels) -> str:
         form = f"{term.source.channels}, {term.size}, {term.stride}"
         return self._sample("max_pool", term, channels, form)
+
+    def row_mean(self, term: Term, channels: _Channels) -> str:
+        slot = term.source.slot  # each row is pooled as a map of its own
+        place = f"t{slot} + {channels.indices}, {channels.mask}, n * h{slot} + y, y, x, 1, w{slot}"
+        return self._assign(f"pool({place}, {term.source.channels}, 0, 0, {_MOST_POOLED_AT_ONCE})")
+
+    def depth_to_space(self, term: Term, channels: _Channels) -> str:
+        form = f"{term.source.channels}, {term.stride}, {term.size}"
+        return self._sample("depth_to_space", term, channels, form)
 
     def channel_sum(self, term: Term, channels: _Channels) -> str:
         indices = self._assign(f"tl.arange(0, {triton.next_power_of_2(term.size)})[None, :]")
@@ -144,7 +155,8 @@ def triton_kernel(source: str) -> Any:
     """Return the Triton function for a source."""
     name = f"pidnet_step_{sha256(source.encode())[:16]}.py"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it back
-    parts = conv.conv, conv.image_conv, sampling.resize, sampling.pool, sampling.max_pool
+    parts = [conv.conv, conv.image_conv, conv.depthwise]
+    parts += [sampling.resize, sampling.pool, sampling.max_pool, sampling.depth_to_space]
     scope = {"__name__": __name__, "tl": triton.language} | {f.__name__: f for f in parts}
     exec(compile(source, name, "exec"), scope)
     sizes = [p for p in inspect.signature(scope["step"]).parameters if p[0] in "bhw"]

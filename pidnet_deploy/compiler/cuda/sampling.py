@@ -6,11 +6,18 @@ import triton.language as tl
 
 @triton.jit
 def taps(
-    position: tl.tensor, source: tl.tensor, target: tl.tensor, NEAREST: tl.constexpr
+    position: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    NEAREST: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Mirror `reference.taps`, for corners that are not aligned."""
+    """Mirror `reference.taps`."""
     scale = source.to(tl.float32) / target.to(tl.float32)
     exact = tl.maximum((position.to(tl.float32) + 0.5) * scale - 0.5, 0.0)
+    if ALIGNED:
+        scale = (source - 1).to(tl.float32) / tl.maximum(target - 1, 1).to(tl.float32)
+        exact = position.to(tl.float32) * scale
     if NEAREST:
         exact = (position * source // target).to(tl.float32)
     first = exact.to(tl.int32)
@@ -30,10 +37,11 @@ def resize(
     out_width: tl.tensor,
     PITCH: tl.constexpr,
     NEAREST: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """Sample a map. `channels` points into its first pixel."""
-    top, bottom, down = taps(y, height, out_height, NEAREST)
-    left, right, across = taps(x, width, out_width, NEAREST)
+    top, bottom, down = taps(y, height, out_height, NEAREST, ALIGNED)
+    left, right, across = taps(x, width, out_width, NEAREST, ALIGNED)
     above, below = (n * height + top) * width, (n * height + bottom) * width
     a = tl.load(channels + (above + left) * PITCH, wanted, 0.0).to(tl.float32)
     b = tl.load(channels + (above + right) * PITCH, wanted, 0.0).to(tl.float32)
@@ -61,6 +69,7 @@ def pool(
 
     These maps are tiny, so a loop over single pixels would only wait on memory.
     """
+    BEFORE: tl.constexpr = max(WINDOW - 1, 0) // 2
     if WINDOW == 0:
         across = width
         area = height * width
@@ -71,8 +80,8 @@ def pool(
     for first in range(0, area, AT_ONCE):
         index = first + tl.arange(0, AT_ONCE)[:, None]
         row, column = (
-            y * STRIDE - WINDOW // 2 + index // across,
-            x * STRIDE - WINDOW // 2 + index % across,
+            y * STRIDE - BEFORE + index // across,
+            x * STRIDE - BEFORE + index % across,
         )
         inside = (index < area) & (row >= 0) & (row < height) & (column >= 0) & (column < width)
         address = channels + ((n * height + row) * width + column) * PITCH
@@ -94,10 +103,30 @@ def max_pool(
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Take each window's maximum. Repeating the edge in place of the padding changes none."""
+    BEFORE: tl.constexpr = (WINDOW - 1) // 2
     largest = tl.full(wanted.shape, float("-inf"), tl.float32)
     for tap in tl.static_range(WINDOW * WINDOW):
-        row = tl.minimum(tl.maximum(y * STRIDE + (tap // WINDOW - WINDOW // 2), 0), height - 1)
-        column = tl.minimum(tl.maximum(x * STRIDE + (tap % WINDOW - WINDOW // 2), 0), width - 1)
+        row = tl.minimum(tl.maximum(y * STRIDE + (tap // WINDOW - BEFORE), 0), height - 1)
+        column = tl.minimum(tl.maximum(x * STRIDE + (tap % WINDOW - BEFORE), 0), width - 1)
         values = tl.load(channels + ((n * height + row) * width + column) * PITCH, wanted, 0.0)
         largest = tl.maximum(largest, values.to(tl.float32), tl.PropagateNan.ALL)
     return largest
+
+
+@triton.jit
+def depth_to_space(
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    n: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    PITCH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Read the share of a pixel's channels that belongs to one place in its block."""
+    pixel = (n * height + y // BLOCK) * width + x // BLOCK
+    first = (y % BLOCK * BLOCK + x % BLOCK) * OUTPUTS
+    return tl.load(channels + (pixel * PITCH + first), wanted, 0.0).to(tl.float32)

@@ -12,7 +12,7 @@ from pidnet_deploy.compiler.cuda.codegen import kernel_source, sized_slots, trit
 from pidnet_deploy.compiler.cuda.finite import BLOCK, flag_not_finite
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.compiler.steps import Buffer, Program, Step, View
-from pidnet_deploy.compiler.terms import Term
+from pidnet_deploy.compiler.terms import MEANS, Term
 
 LANES = 16  # the narrowest that a Triton product takes
 _CONV_TILES = ((128, 128), (128, 64), (256, 32), (64, 64), (128, 32), (64, 32), (32, 32), (16, 32))
@@ -75,7 +75,8 @@ class GpuStep:
                 raise UnsupportedNodeError(
                     step.output.name, f"its weights are too large for {dtype}"
                 )
-            if not (is_last or self._reads_image) and weights.isfinite().all():
+            own_kernel = is_last or self._reads_image or step.conv.depthwise
+            if not own_kernel and weights.isfinite().all():
                 self.cudnn = _cudnn_operands(step, device, dtype)
         self.operands = [x if isinstance(x, View) else x.to(device) for x in self.operands]
 
@@ -86,8 +87,8 @@ class GpuStep:
     def options(self, shape: Shape, dtype: torch.dtype) -> list[Option]:
         """List the ways that are worth timing."""
         conv, widest = self.step.conv, _tile_channels(self._channels)
-        if conv is None:
-            pools = any(term.op == "pool" for term in self.step.terms)  # one pixel at a time
+        if conv is None or conv.depthwise:
+            pools = any(term.op in MEANS for term in self.step.terms)  # one pixel at a time
             return [Tile(1, 64) if pools else Tile(_POINTWISE_VALUES // widest, widest)]
         if self._reads_image:
             return [Tile(pixels, widest) for pixels in (128, 64)]
@@ -134,7 +135,8 @@ class GpuStep:
         bias, residual = self.cudnn
         operands = maps[self.inputs[0]], self.operands[conv.weights_slot]
         x, weights = (each.permute(0, 3, 1, 2) for each in operands if isinstance(each, Tensor))
-        geometry = [conv.stride] * 2, [conv.size // 2] * 2, [1, 1], 1
+        padding = conv.size // 2 * conv.dilation
+        geometry = [conv.stride] * 2, [padding] * 2, [conv.dilation] * 2, 1
         if residual:
             skip = maps[residual].permute(0, 3, 1, 2)
             out = torch.cudnn_convolution_add_relu(x, weights, skip, 1, bias, *geometry)

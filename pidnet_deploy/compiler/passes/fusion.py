@@ -17,7 +17,7 @@ def choose_stored(graph: Graph) -> set[Node]:
     """Return the nodes whose values are in memory. A slice is a view of its input's buffer."""
     stored, uses = {graph.output}, graph.use_counts()
     for node in graph.nodes:
-        if isinstance(node.op, ops.Conv | ops.Pool | ops.Resize | ops.Slice):
+        if isinstance(node.op, ops.SPATIAL | ops.Slice):
             stored.add(node.inputs[0])
         if isinstance(node.op, ops.Image | ops.Slice | ops.Concat):
             stored.add(node)
@@ -34,7 +34,7 @@ def choose_stored(graph: Graph) -> set[Node]:
             # Its result would be stored as floats, which take four times as much as these bytes.
             stored.update(x for x in inlined_costly if x.type.quant)
         still_inlined = any(x not in stored for x in inlined_costly)
-        if still_inlined or isinstance(node.op, ops.Conv | ops.Pool):
+        if still_inlined or isinstance(node.op, ops.Conv | ops.Pool | ops.RowMean):
             costly.add(node)
         lengths[node] = 1 + sum(1 if x in stored else lengths[x] for x in node.inputs)
         if (node in costly and uses[node] > 1) or lengths[node] > _MAX_INLINED:

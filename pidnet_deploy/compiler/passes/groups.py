@@ -1,4 +1,9 @@
-"""A grouped conv becomes plain convs of slices of its input, and their concatenation."""
+"""A grouped conv becomes plain convs of slices of its input, and their concatenation.
+
+A depthwise conv stays, as it has a kernel of its own.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +17,8 @@ def split_grouped_convs(graph: Graph, lanes: int) -> Graph:
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if not isinstance(node.op, ops.Conv) or (groups := node.op.groups) == 1:
+            return None
+        if groups == node.type.channels == inputs[0].type.channels:
             return None
         weights, *vectors = (evaluate(parameter, node) for parameter in inputs[1:])
         group_outputs, group_inputs = len(weights) // groups, weights.shape[1]
@@ -27,7 +34,7 @@ def split_grouped_convs(graph: Graph, lanes: int) -> Graph:
             conv_inputs = [make_node(node.name, channels, inputs[0])]
             conv_inputs += [constant(node.name, dense, weights.dtype)]
             conv_inputs += [constant(node.name, vector[rows]) for vector in vectors]
-            convs.append(make_node(node.name, ops.Conv(node.op.stride), *conv_inputs))
+            convs.append(make_node(node.name, replace(node.op, groups=1), *conv_inputs))
         return make_node(node.name, ops.Concat(), *convs)
 
     return graph.rewrite(rule)

@@ -10,6 +10,7 @@ sum over the lanes. Their other readers get a padded copy.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -45,6 +46,8 @@ def _slice_starts(graph: Graph) -> dict[Node, set[int]]:
         for x in (x for x in node.inputs if not isinstance(x.op, ops.Constant)):
             if isinstance(node.op, ops.Slice):
                 starts[x] |= {node.op.start + channel for channel in {0, *starts[node]}}
+            elif isinstance(node.op, ops.DepthToSpace):
+                starts[x] |= {*range(0, x.type.channels, node.type.channels)}
             elif not isinstance(node.op, ops.Conv | ops.ChannelSum):
                 in_x = range(offset, offset + x.type.channels)
                 starts[x] |= {channel - offset for channel in starts[node] if channel in in_x}
@@ -66,7 +69,14 @@ class _Padder:
                 return self._node(node.name, node.op, np.arange(3))
             case ops.Conv():
                 parameters = [evaluate(parameter, node) for parameter in inputs[1:]]
+                if node.op.groups > 1:
+                    return self._depthwise(node.name, node.op, inputs[0], parameters)
                 return self._conv(node.name, node.op, inputs[0], parameters, self._new_layout(node))
+            case ops.DepthToSpace(block):
+                layout = np.arange(node.type.channels)
+                blocks = self._padded_width(layout) * np.arange(block**2)[:, None] + layout
+                x = self.rearranged(self.as_padded(inputs[0]), blocks.ravel())
+                return self._node(node.name, node.op, layout, x)
             case ops.ChannelSum():
                 return self._sum(node.name, inputs[0])
             case ops.Slice(start, stop):
@@ -81,7 +91,7 @@ class _Padder:
                 offsets = accumulate((x.type.channels for x in parts), initial=0)
                 layouts = [self._layouts[x] + n for x, n in zip(parts, offsets, strict=False)]
                 return self._node(node.name, node.op, np.concatenate(layouts), *parts)
-            case ops.Resize() | ops.Pool():
+            case ops.Resize() | ops.Pool() | ops.RowMean():
                 x = self.as_padded(inputs[0])
                 return self._node(node.name, node.op, self._layouts[x], x)
         return self._pointwise(node, inputs)
@@ -136,6 +146,11 @@ class _Padder:
             weights = self._scatter(weights.swapaxes(0, 1), self._layouts[x]).swapaxes(0, 1)
         padded = (self._scatter(values, layout) for values in (weights, *bias_and_scales))
         return self._node(name, op, layout, x, *(constant(name, v, v.dtype) for v in padded))
+
+    def _depthwise(self, name: str, op: ops.Conv, x: Node, parameters: list[NDArray[Any]]) -> Node:
+        layout = self._layouts[x := self.as_padded(x)]
+        padded = (constant(name, self._scatter(v, layout), v.dtype) for v in parameters)
+        return self._node(name, replace(op, groups=x.type.channels), layout, x, *padded)
 
     def _gather(self, x: Node, channels: slice, layout: Layout) -> Node:
         """Move channels to a new layout, with a 1x1 conv whose weights are 0 and 1."""

@@ -26,12 +26,12 @@ def fold_qdq(graph: Graph) -> Graph:
             return x
         if any(isinstance(source.op, ops.QuantizeLinear) for source in inputs):
             raise UnsupportedNodeError(node.name, "it reads integers that are not dequantised")
-        is_mean = isinstance(node.op, ops.Pool) and not node.op.maximum
-        if not (x.type.quant and (is_mean or isinstance(node.op, ops.Conv))):
+        padded_mean = isinstance(node.op, ops.Pool) and node.op.window % 2 and not node.op.maximum
+        if not (x.type.quant and (padded_mean or isinstance(node.op, ops.Conv))):
             return None
         if isinstance(node.op, ops.Conv) and (conv := _integer_conv(node, x)):
             return conv
-        # Float weights need floats, and so does a mean: its padding is 0, not the zero point.
+        # Float weights need floats, and so does a mean whose padding is 0, not the zero point.
         return make_node(node.name, node.op, make_node(x.name, ops.ToFloat(), x), *inputs[1:])
 
     return graph.rewrite(rule)

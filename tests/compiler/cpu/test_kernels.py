@@ -10,7 +10,7 @@ from pidnet_deploy.compiler.cpu.model import CpuModel
 from pidnet_deploy.compiler.cpu.workspace import Workspace
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
 from pidnet_deploy.core.workers import Workers
-from tests.compiler.cases import CASES, case_graph
+from tests.compiler.cases import CASES, case_graph, u_net
 from tests.compiler.graphs import (
     GraphWriter,
     assert_close,
@@ -44,7 +44,15 @@ def compare(graph, card, target=None, check=assert_close, sizes=SIZES):
 def test_each_kernel_at_odd_shapes(name):
     kernels = compare(*case_graph(name))
     assert ("Stem" in kernels) == (name == "stem") != ("CopyImage" in kernels)
-    assert ("Winograd" in kernels) == (name in ("residual", "pyramid", "gates"))
+    assert ("Winograd" in kernels) == name.startswith(("residual", "pyramid", "gates", "dilated"))
+    assert ("Depthwise" in kernels) == name.startswith("depthwise")
+
+
+@pytest.mark.parametrize("size", [(2, 2), (7, 19), (24, 32)])
+@pytest.mark.parametrize("int8", [False, True])
+def test_halving_and_doubling(size, int8):
+    check = assert_close_but_for_rounding if int8 else assert_close
+    compare(*u_net(size, int8), check=check, sizes=[size])
 
 
 def test_narrower_vectors():

@@ -46,7 +46,7 @@ def main(architecture, file, precision, every=False):
         compiled = step.compile(tile, network.dtypes)
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[target.arch]
-        if step.step.conv:
+        if step.step.conv and not step.step.conv.depthwise:
             assert ("mma" in compiled.asm["ptx"]) == (precision != "float32")  # and so no TF32
 
     with ThreadPoolExecutor(2) as pool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
-from tests.compiler.cases import CASES, case_graph
+from tests.compiler.cases import CASES, case_graph, u_net
 from tests.compiler.graphs import (
     GraphWriter,
     assert_close,
@@ -40,6 +40,17 @@ def compare(graph, card, dtype=torch.float32, size=(11, 14), every_option=False)
 def test_each_kernel_at_odd_shapes(name, dtype):
     every_option = DEVICE == "cuda" or name in ("stem", "residual")
     compare(*case_graph(name), dtype, every_option=every_option)
+
+
+def test_halving_and_doubling():
+    compare(*u_net((7, 10)), size=(7, 10))
+
+
+def test_the_mean_of_a_large_map():
+    writer = GraphWriter(size=(23, 24))
+    x = writer.conv(writer.image, 5, 1)
+    steps = compare(*writer.finish(writer.map("Mul", x, writer.pool(x, 0, 1))), size=(23, 24))
+    assert any(term.op == "row_mean" for step in steps for term in step.step.terms)
 
 
 @pytest.mark.parametrize(
