@@ -32,6 +32,8 @@ def stock(network: Callable[[np.ndarray], Any]) -> Segment:
 def upsample(logits: Any, size: tuple[int, ...]) -> Any:
     from torch.nn import functional
 
+    if tuple(logits.shape[2:]) == tuple(size):
+        return logits
     return functional.interpolate(logits, size, mode="bilinear", align_corners=True)
 
 

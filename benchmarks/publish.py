@@ -16,6 +16,7 @@ INTERFACES = RESULTS.with_name("interfaces.json")
 COMPRESSED = RESULTS.with_name("compressed.json")
 DATA = RESULTS.with_name("data.json")
 FRAMES = RESULTS.with_name("frames.json")
+NETWORKS = RESULTS.with_name("networks.json")
 GATE = RESULTS.with_name("gate.json")
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 HEADLINE = "s-1024x2048"
@@ -195,7 +196,8 @@ def sections(results: Row) -> dict[str, str]:
     machine, rows = Machine(**results["machine"]), results["rows"]
     tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
     tables = json.loads(INTERFACES.read_text()) | {"gate": json.loads(GATE.read_text())}
-    tables |= json.loads(DATA.read_text()) | json.loads(FRAMES.read_text())
+    for file in (DATA, FRAMES, NETWORKS):
+        tables |= json.loads(file.read_text())
     return {
         "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
         "compressed": compressed(json.loads(COMPRESSED.read_text())),

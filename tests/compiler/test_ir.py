@@ -18,8 +18,8 @@ def test_a_graph_prints_its_nodes_with_their_types(graph):
     lines = str(graph).splitlines()
     assert lines[0] == "%0 = Input() : uint8[N, H, W, 3]  # image"
     assert lines[-2:] == [
-        "%7 = Conv(stride=2, groups=1) %6 %2 %3 : float32[N, 20, H/2, W/2]  # conv3",
-        "%8 = Elementwise(kind='relu') %7 : float32[N, 20, H/2, W/2]  # relu4",
+        "%7 = Conv(stride=2, groups=1, dilation=1) %6 %2 %3 : float32[N, 20, H/2, W/2]  # conv3",
+        "%8 = Elementwise(kind='relu', parameters=()) %7 : float32[N, 20, H/2, W/2]  # relu4",
     ]
 
 

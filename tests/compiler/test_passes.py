@@ -8,6 +8,7 @@ import pytest
 from pidnet_deploy.compiler import ops
 from pidnet_deploy.compiler.from_onnx import from_onnx
 from pidnet_deploy.compiler.ir import QuantParams
+from pidnet_deploy.compiler.passes.activations import join_activations
 from pidnet_deploy.compiler.passes.broadcasts import expand_broadcasts
 from pidnet_deploy.compiler.passes.concats import sink_concats
 from pidnet_deploy.compiler.passes.constants import fold_constants
@@ -15,6 +16,7 @@ from pidnet_deploy.compiler.passes.fusion import choose_stored
 from pidnet_deploy.compiler.passes.groups import split_grouped_convs
 from pidnet_deploy.compiler.passes.image import fold_image
 from pidnet_deploy.compiler.passes.padding import pad_channels
+from pidnet_deploy.compiler.passes.pools import split_global_pools
 from pidnet_deploy.compiler.passes.qdq import fold_qdq
 from tests.compiler.graphs import (
     GraphWriter,
@@ -44,6 +46,8 @@ def test_no_pass_changes_what_a_random_graph_computes(int8):
             fold_image,
             fold_qdq,
             fold_constants,
+            join_activations,
+            split_global_pools,
             expand_broadcasts,
             partial(split_grouped_convs, lanes=8),
             sink_concats,
@@ -147,3 +151,13 @@ def test_fusion_bounds_an_expression_that_doubles_at_each_step():
     for _ in range(60):
         x = writer.map("Mul", x, x)
     assert 10 <= len(choose_stored(fold_image(writer.read()))) <= 14
+
+
+@pytest.mark.parametrize(("gate", "joined"), [("Sigmoid", "silu"), ("HardSigmoid", "hard_swish")])
+def test_a_map_times_its_own_gate_stays_in_its_convs_kernel(gate, joined):
+    writer = GraphWriter()
+    x = writer.conv(writer.image, 8)
+    writer.map("Mul", writer.map(gate, x), x)
+    graph = join_activations(fold_image(writer.read()))
+    assert graph.output.op.kind == joined
+    assert choose_stored(graph) == {graph.nodes[0], graph.output}

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks import foreign_networks as foreign
 from pidnet_deploy import PidnetError, Segmenter, build_engine, export_onnx
 from pidnet_deploy.artifacts.card import MEAN, STD
 from pidnet_deploy.deployment.info import file_info
 from pidnet_deploy.deployment.run import deploy
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.imaging.scene import street_scene
-from tests import foreign
 from tests.support import CPU_BACKENDS, command, needs_native, refused, save
 
 SIZE = (64, 96)

@@ -1,6 +1,7 @@
 """Other people's networks, exported as their users would export them."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,10 +11,12 @@ from torch.nn import functional
 class UNet(nn.Module):
     """Ronneberger et al., 2015, with the padding and BN that it is usually built with."""
 
-    def __init__(self, classes, widths=(16, 32, 64, 128), bilinear=False):
+    def __init__(self, classes: int, bilinear: bool) -> None:
         super().__init__()
 
-        def block(inputs, outputs):
+        widths = 16, 32, 64, 128
+
+        def block(inputs: int, outputs: int) -> nn.Module:
             layers = []
             for width in (inputs, outputs):
                 layers += [nn.Conv2d(width, outputs, 3, padding=1, bias=False)]
@@ -34,7 +37,7 @@ class UNet(nn.Module):
         )
         self.head = nn.Conv2d(widths[0], classes, 1)
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         skips = []
         for block in self.down:
             skips.append(x := block(functional.max_pool2d(x, 2) if skips else x))
@@ -43,7 +46,7 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-def network(name, classes=11):
+def network(name: str, classes: int = 11) -> nn.Module:
     """Return one with seeded weights, and BN statistics that keep its activations in range."""
     from torchvision.models import segmentation
 
@@ -63,7 +66,7 @@ def network(name, classes=11):
     return model.eval()
 
 
-def export(model, path, size, **options):
+def export(model: nn.Module, path: Any, size: tuple[int, int], **options: Any) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(model, (torch.zeros(1, 3, *size),), path, verbose=False, **options)
