@@ -98,7 +98,7 @@ def test_a_pooled_gate_is_resized_and_a_constant_is_flattened():
 
 
 @pytest.mark.parametrize(
-    ("groups", "widths"), [(2, [20, 20]), (8, [15, 15, 10]), (40, [16, 16, 8])]
+    ("groups", "widths"), [(2, [20, 20]), (8, [15, 15, 10]), (20, [16, 16, 8])]
 )
 def test_narrow_groups_share_a_conv(groups, widths):
     writer = GraphWriter()
@@ -160,4 +160,4 @@ def test_a_map_times_its_own_gate_stays_in_its_convs_kernel(gate, joined):
     writer.map("Mul", writer.map(gate, x), x)
     graph = join_activations(fold_image(writer.read()))
     assert graph.output.op.kind == joined
-    assert choose_stored(graph) == {graph.nodes[0], graph.output}
+    assert choose_stored(graph) == {graph.output.inputs[0].inputs[0], graph.output}

@@ -18,9 +18,7 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
-    """Return a contiguous copy that starts on a cache line, unless the array is one."""
-    if array.flags.c_contiguous and array.ctypes.data % LINE == 0:
-        return array
+    """Return a contiguous copy that starts on a cache line."""
     copy = aligned(array.shape, array.dtype)
     copy[...] = array
     return copy

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from pidnet_deploy.artifacts.card import Size
 from pidnet_deploy.codegen.llvm import Value, select
 from pidnet_deploy.codegen.target import LINE
-from pidnet_deploy.compiler.cpu.alignment import aligned
 from pidnet_deploy.compiler.cpu.gemm import GemmMicrokernel, Tile
 from pidnet_deploy.compiler.cpu.kernel import (
     Kernel,
@@ -108,7 +107,7 @@ class Winograd(Kernel):
         # Products this small stay on one of BLAS's threads. Waking the others would cost more.
         step = math.gcd(self.tile.channels * self.inputs, _PACKED_AT_ONCE)
         parts = taps.reshape(len(taps), 9, -1, step).swapaxes(1, 2)
-        packed = aligned((len(taps), 36, parts.shape[1], step), np.float32)
+        packed = np.empty((len(taps), 36, parts.shape[1], step), np.float32)
         np.matmul(np.kron(one_way, one_way).astype(np.float32), parts, out=packed.swapaxes(1, 2))
         return packed
 
