@@ -103,10 +103,14 @@ class ObjectCompiler:
         module = binding.parse_assembly(text, binding.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
+        # The kernels arrive unrolled and vectorised. LLVM's own pipelines would only be slow.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
         options = binding.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        passes = binding.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        passes.run(module, binding.create_pass_builder(machine, options))
         return _emit_object(machine, module)
 
 
