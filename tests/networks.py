@@ -9,12 +9,15 @@ from torch import nn
 from pidnet_deploy import export_onnx
 from pidnet_deploy.artifacts.card import Weights
 from pidnet_deploy.artifacts.classes import numbered
+from pidnet_deploy.compression import pruning
+from pidnet_deploy.compression.channels import trace_channels
 from pidnet_deploy.export import int8
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.checkpoints import estimate_bn_statistics
 from pidnet_deploy.models.config import Block, width_after
 from pidnet_deploy.models.pidnet import PIDNetArchitecture
 from pidnet_deploy.models.pidnet.config import PIDNetConfig
+from pidnet_deploy.models.registry import find_variant
 from tests.support import save
 
 WIDTHS = (3, 5, 8, 12, 16, 20, 24, 37)
@@ -103,3 +106,17 @@ def export_int8(model, path=None, *, size, **options):
         save(street_scene((75, 130) if size == "dynamic" else size, seed), f"calib/{seed}.png")
     with mock.patch.object(int8, "_TARGET", mock.Mock(failures=lambda _: [])):
         return export_onnx(model, path, size=size, precision="int8", calib="calib", **options)
+
+
+def pruned(name, size=(70, 101)):
+    """Return the network at a fifth of its cost, which also makes the tests quick."""
+    model = untrained(find_variant(name), 0, 5)
+    model = pruning.rebuild(model.card, model.state_dict())
+    assert model.card.variant == name
+    graph = trace_channels(model, size)
+    scores = {g: torch.arange(1.0, n + 1) for g, n in graph.widths.items() if g not in graph.fixed}
+    target = pruning.cost(graph) / 5
+    plan = pruning.plan_pruning(model, graph, scores, target, target)
+    smaller = pruning.prune(model, graph, scores, plan)[0]
+    assert pruning.cost(trace_channels(smaller, size)) <= target
+    return smaller

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, Card, Size
+from pidnet_deploy.artifacts.other_formats import other_format
 from pidnet_deploy.core.files import PathLike, printable
 from pidnet_deploy.evaluation.results import FileInfo
 from pidnet_deploy.models.named import locate
@@ -11,14 +12,15 @@ from pidnet_deploy.runtime.model_file import ModelFile
 
 
 def file_info(model: PathLike, variant: str | None = None, progress: bool = False) -> FileInfo:
-    """Read a checkpoint, named weights, an ONNX file, a plan or a CPU engine. No GPU is needed."""
+    """Read named weights, a checkpoint, or any model file that we write. No GPU is needed."""
     file = ModelFile(locate(model, variant, progress=progress))
-    card, needs = _card_and_needs(file)
+    other = other_format(file.source.data, file.path)
+    kind, card, needs = other or (file.kind, *_card_and_needs(file))
     size = card.size or card.trained_size or (card.plan.usual[1:] if card.plan else DEFAULT_SIZE)
     parameters, multiply_adds = _counts(card, size, file)
     return FileInfo(
         file=printable(file.path.name),
-        kind=file.kind,
+        kind=kind,
         bytes=len(file.source.data),
         sha256=file.source.weights.sha256,
         needs=needs,

@@ -6,19 +6,18 @@ import copy
 import math
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
-from zipfile import BadZipFile, ZipFile
 
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, PACKAGED, Card, Output, Size
 from pidnet_deploy.artifacts.classes import ClassList, read_classes, rename_classes
+from pidnet_deploy.artifacts.other_formats import torchscript_card
 from pidnet_deploy.conversion.foreign.normalisation import Stated, refuse_for_checkpoints
 from pidnet_deploy.core.errors import PidnetError, check_choice
-from pidnet_deploy.core.files import Kind, PathLike, output_path, write_bytes
+from pidnet_deploy.core.files import Kind, PathLike, output_path, read_bytes, write_bytes
 from pidnet_deploy.core.limits import check_size, checked_size
 from pidnet_deploy.data.dataset import Dataset
 from pidnet_deploy.models import build_model, check_model
@@ -182,10 +181,8 @@ def _checked_path(value: PathLike, format: Format, *inputs: object) -> Path:
         raise PidnetError(f"ncnn's files are NAME.param and NAME.bin; name the first, not {value}")
     kind: Kind | None = None if format == "ncnn" else "ONNX file"
     if format == "torchscript":  # which starts as a checkpoint does
-        kind = None
-        with suppress(OSError, BadZipFile), ZipFile(value) as earlier:
-            if any(name.endswith("/extra/card.json") for name in earlier.namelist()):
-                kind = "checkpoint"
+        is_earlier = os.path.isfile(value) and torchscript_card(read_bytes(Path(value)))
+        kind = "checkpoint" if is_earlier else None
     return output_path(value, kind, *inputs)
 
 

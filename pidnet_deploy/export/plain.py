@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 
 from pidnet_deploy.artifacts.card import DEFAULT_SIZE, METADATA_KEY, Card
 from pidnet_deploy.artifacts.onnx_file import LOGITS, prune
+from pidnet_deploy.artifacts.other_formats import TORCHSCRIPT_CARD
+from pidnet_deploy.artifacts.plan import card_path, check_card_path
 from pidnet_deploy.conversion.builder import Builder
 from pidnet_deploy.conversion.convert import plain_graph
 from pidnet_deploy.core.errors import PidnetError, require
@@ -82,7 +84,7 @@ def _torchscript(model: Network, card: Card, path: Path) -> Converted:
     with warnings.catch_warnings():  # that they are deprecated
         warnings.simplefilter("ignore")
         traced = trace(fuse(model), torch.zeros(1, 3, 128, 128), check_trace=False)
-        save(traced, file := io.BytesIO(), {"card.json": card.to_json()})
+        save(traced, file := io.BytesIO(), {TORCHSCRIPT_CARD: card.to_json()})
         loaded = load(io.BytesIO(file.getvalue()))
     return {path: file.getvalue()}, lambda x: loaded(torch.from_numpy(x)).numpy()
 
@@ -92,6 +94,7 @@ def _ncnn(model: Network, card: Card, path: Path) -> Converted:
     weights = output_path(path.with_suffix(".bin"), None)
     if weights.exists() and not path.exists():
         raise PidnetError(f"writing would overwrite {weights}; choose another name")
+    check_card_path(path)
     height, width = card.size or DEFAULT_SIZE
     with TemporaryDirectory() as name:
         folder, net = Path(name), ncnn.Net()
@@ -106,6 +109,7 @@ def _ncnn(model: Network, card: Card, path: Path) -> Converted:
             reason = done.stderr.strip().rpartition("\n")[2]
             raise PidnetError(f"pnnx cannot convert this network for ncnn: {reason}")
         files = {weights: binary.read_bytes(), path: param.read_bytes()}
+    files[card_path(path)] = card.to_json().encode()
 
     def run(x: Floats) -> Floats:
         with net.create_extractor() as extractor:

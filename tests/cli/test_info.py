@@ -35,6 +35,22 @@ def test_every_kind_of_engine_is_described_with_no_gpu(small_onnx, small_plan):
         assert found["parameters"] == 7_625_715
 
 
+@pytest.mark.parametrize(
+    ("options", "file", "kind"),
+    [
+        (["--format", "plain-onnx"], "pidnet_custom.plain.onnx", "plain ONNX file"),
+        (["--format", "torchscript"], "pidnet_custom.torchscript", "TorchScript file"),
+        (["--format", "ncnn"], "pidnet_custom.param", "ncnn file"),
+        (["--deepstream", "d"], "d/pidnet_custom.onnx", "ONNX file for DeepStream"),
+    ],
+)
+def test_files_for_other_runtimes(options, file, kind):
+    assert command("export", "--weights", "camvid-fast", "--size", "64x64", *options) == 0
+    found = info(file)
+    assert (found["kind"], found["card"]["weights"]["name"]) == (kind, "camvid-fast")
+    assert found["parameters"] == info("camvid-fast")["parameters"]
+
+
 def test_a_light_install_gets_all_but_the_counts(small_onnx):
     code = "from pidnet_deploy.cli.info import main; sys.exit(main())"
     done = python(code, small_onnx, without=["torch"])

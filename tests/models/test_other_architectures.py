@@ -15,12 +15,10 @@ from pidnet_deploy import (
     save_model,
     train,
 )
-from pidnet_deploy.compression import pruning
-from pidnet_deploy.compression.channels import trace_channels
 from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.registry import find_variant
 from pidnet_deploy.training.recipe import Recipe
-from tests.networks import export_int8, untrained
+from tests.networks import export_int8, pruned
 from tests.support import needs_native, save, torch_logits
 
 SMALLEST = ["ddrnet-23-slim", "ddrnet-23-slim-adb-bag", "bisenet-r18", "bisenet-r18-adb-bag"]
@@ -43,20 +41,6 @@ def test_a_repositorys_checkpoint_gives_its_logits(shared, name):
     torch.save({key: value for key, value in state.items() if not key.startswith(lost)}, "w.pt")
     with pytest.raises(PidnetError, match="incomplete"):
         load_model("w.pt")
-
-
-def pruned(name):
-    """Return the network at a fifth of its cost, which also makes the tests quick."""
-    model = untrained(find_variant(name), 0, 5)
-    model = pruning.rebuild(model.card, model.state_dict())
-    assert model.card.variant == name
-    graph = trace_channels(model, SIZE)
-    scores = {g: torch.arange(1.0, n + 1) for g, n in graph.widths.items() if g not in graph.fixed}
-    target = pruning.cost(graph) / 5
-    plan = pruning.plan_pruning(model, graph, scores, target, target)
-    smaller = pruning.prune(model, graph, scores, plan)[0]
-    assert pruning.cost(trace_channels(smaller, SIZE)) <= target
-    return smaller
 
 
 @needs_native

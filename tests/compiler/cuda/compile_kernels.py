@@ -19,6 +19,12 @@ SHARED_KIB = {80: 163, 87: 163, 90: 227}  # the most for one block
 
 
 def main(architecture, file, precision, every=False):
+    model, card = parse_model(Path(file).read_bytes(), file)
+    cut_at_logits(model)
+    compile_network(model.graph, card, architecture, precision, every)
+
+
+def compile_network(graph, card, architecture, precision, every=False):
     """Compile one step of each kind, or every option of every step."""
     target = GPUTarget("cuda", int(architecture), 32)
     triton.runtime.driver.set_active(
@@ -28,13 +34,13 @@ def main(architecture, file, precision, every=False):
             get_current_target=lambda: target,
         )
     )
-    model, card = parse_model(Path(file).read_bytes(), file)
-    cut_at_logits(model)
-    network = Network(model.graph, card, "cpu", getattr(torch, precision))
+    network = Network(graph, card, "cpu", getattr(torch, precision))
     jobs = {}
     for step in network.steps:
         tiles = [tile for tile in step.options((1, 1024, 2048), network.dtype) if tile]
         terms = {(x.op, x.size > 0) for x in step.step.terms if not x.args or x.size}
+        conv = step.step.conv
+        terms.add(conv and (conv.dilation > 1, conv.depthwise))
         kind = frozenset(terms), step is network.steps[0], step is network.steps[-1]
         jobs |= (
             {(step.source, tile): (step, tile) for tile in tiles}

@@ -34,6 +34,19 @@ def test_each_kind_of_triton_kernel_compiles(small_onnx, architecture, precision
     assert int(done.stdout.split()[0]) >= 10
 
 
+def test_the_operators_of_imported_networks_compile():
+    code = """
+import torch
+from tests.compiler.cases import CASES, case_graph, u_net
+from tests.compiler.cuda.compile_kernels import compile_network
+names = [name for name in CASES if name.startswith(("depthwise", "dilated", "large"))]
+for graph, card in [*map(case_graph, names), u_net((64, 64))]:
+    compile_network(graph, card, 90, "float16")
+"""
+    done = python(code, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
+    assert (done.returncode, done.stdout.count("kernels")) == (0, 4), done.stderr
+
+
 FINITE = """
 import triton
 from triton.backends.compiler import GPUTarget

@@ -11,7 +11,7 @@ from pidnet_deploy.artifacts.onnx_file import cut_at_logits, parse_model
 from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import mask
 from pidnet_deploy.imaging.scene import street_scene
-from tests.networks import random_model
+from tests.networks import pruned, random_model
 from tests.support import damage, torch_logits, torch_mask
 
 pytest.importorskip("triton")
@@ -63,6 +63,15 @@ def test_random_widths_and_depths(seed, cudnn):
     assert (
         mask(found[0], Placement.fit((35, 70), None), True) == torch_mask(expected[0], (35, 70))
     ).mean() > 0.999
+
+
+@pytest.mark.parametrize("name", ["ddrnet-23-slim-adb-bag", "bisenet-r18-adb-bag", "bisenet-r18"])
+def test_other_architectures(name):
+    model, images = pruned(name), street_scene((33, 40))[None]
+    whole = network(export_onnx(model, size=(33, 40)), torch.float32)
+    found = whole.run(torch.tensor(images, device=DEVICE), chooser(images, torch.float32, True))
+    expected = torch_logits(model, images)
+    np.testing.assert_allclose(found.cpu(), expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(
