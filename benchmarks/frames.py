@@ -177,7 +177,7 @@ def paths(data: Path) -> Table:
             ("With `polygons()`", image, {"read": Result.polygons}, ["--polygons"]),
         ):
             cells = time_calls(onnx, file, array, size, **options)
-            copies = 3 if name == "Tiles" and size == UHD else count
+            copies = 11 if name == "Tiles" and size == UHD else count
             source = tiff if "bits" in options else jpeg
             cells.append("-" if flags is None else time_command(onnx, source, copies, flags))
             rows.setdefault(name, [name]).extend(cells)
