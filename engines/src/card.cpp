@@ -27,6 +27,7 @@ Card read(const nlohmann::json& json) {
   json.at("output").get_to(card.output);
   json.at("output_stride").get_to(card.output_stride);
   json.at("align_corners").get_to(card.align_corners);
+  card.not_on_openvino = json.value("config", nlohmann::json::object()).value("not_on_openvino", false);
   if (const auto& size = json.at("size"); !size.is_null()) card.size = Size{size.at(0), size.at(1)};
   if (const auto size = json.value("trained_size", nlohmann::json()); !size.is_null())
     card.trained_size = Size{size.at(0), size.at(1)};

@@ -36,6 +36,7 @@ struct Card {
   int outputs = 0;  // of the head: one for each class, or one that is thresholded at 0
   int output_stride = 0;
   bool align_corners = false;  // in the bilinear upsampling from the logits to the mask
+  bool not_on_openvino = false;  // an imported network for which it gives other logits
 
   Size logits_size(Size input) const {
     return {(input.height - 1) / output_stride + 1, (input.width - 1) / output_stride + 1};

@@ -27,6 +27,8 @@ class OpenVinoPipeline : public HostPipeline {
     const auto axis = [&](int n) { return shape[n].is_static() ? int(shape[n].get_length()) : 0; };
     if (shape.size() != 4 || !(Size{axis(1), axis(2)} == card.size.value_or(Size{})))
       throw Error("the card of " + path + " does not describe its graph; export it again");
+    if (card.not_on_openvino)
+      throw Error("OpenVINO does not reproduce the network in " + path + "; use a plan or a CPU engine");
     batch_ = std::max(axis(0), 1);
 
     precision = choose_precision(options.precision);

@@ -17,6 +17,7 @@ METADATA_KEY = "pidnet_card"
 RANDOM, PACKAGED, PACKAGED_FAST = "random", "camvid", "camvid-fast"
 PACKAGED_NAMES = PACKAGED, PACKAGED_FAST
 FOREIGN = "foreign"  # the architecture of an ONNX file from other tools
+NOT_ON_OPENVINO = "not_on_openvino"  # in its config, if OpenVINO gives other logits for it
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = (1024, 2048)
 ORIGINAL: Final = "original"  # in place of a size: each image's own

@@ -110,7 +110,8 @@ def _bench(arguments: Namespace) -> int:
 def _attention(arguments: Namespace, card: Card, image: Pixels) -> Any:
     """Return the report's section on attention, from the engine's own weights."""
     if card.foreign:
-        raise PidnetError("an imported ONNX file has no attention to show; leave --attention out")
+        print("Note: an imported ONNX file has no attention maps to show.")
+        return None
     model = build_model(find_original(card, Path(arguments.engine), arguments.weights, False))
     from pidnet_deploy.report.attention import attention_section
 

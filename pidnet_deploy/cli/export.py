@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--size",
         type=shell.dimensions("HEIGHTxWIDTH", 2, word="dynamic"),
         metavar="HxW|dynamic",
-        help="default: the weights' own, or 1024x2048",
+        help="default: the weights' own, or for a checkpoint 1024x2048",
     )
     add(
         "--batch-size",

@@ -166,7 +166,7 @@ def add_weights_options(parser: Parser, *, several: bool = False) -> None:
 def add_foreign_options(parser: Parser) -> None:
     """Add the options that describe the input of an ONNX file from other tools."""
     group = parser.add_argument_group(
-        "when --weights is an ONNX file from other tools, with float NCHW in and class scores out"
+        "--weights can be an ONNX file from other tools, with float NCHW in and class scores out"
     )
     for name in ("mean", "std"):
         text = f"the {name} that it was trained with, for pixels from 0 to 1"

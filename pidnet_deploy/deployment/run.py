@@ -98,7 +98,9 @@ def deploy(
     labelled = bool(splits.final and splits.final.labelled)
     budget.require_labels(labelled)
     check_headers(splits)
-    models = load_models(sources, variant, classes, (mean, std, bgr), progress)
+    models = load_models(
+        sources, variant, classes, (mean, std, bgr), min(sizes, default=None), progress
+    )
     if len(models) < len(sources):
         notes.append("the same weights were given more than once, and were measured once")
     goal = Goal(budget, limit, labelled, len(models) > 1, against is not None)
@@ -171,11 +173,7 @@ def deploy(
         if candidate.status == "not measured":
             candidate.note = bench_command(str(candidate.file)) + options
     advice, model = None, measurer.models[subject.weights]
-    if to_compress and model.card.foreign:
-        notes.append(
-            "an ONNX file cannot be compressed; try it at a smaller size, or a lighter one"
-        )
-    elif to_compress:
+    if to_compress and not model.card.foreign:
         inputs.append(compressed := unused_folder(out))
         advice = compress_advice(
             subject,

@@ -44,13 +44,14 @@ def load_models(
     variant: str | None,
     classes: ClassList | None,
     stated: Stated,
+    size: Size | None,
     progress: bool,
 ) -> list[Model]:
     """Read each set of weights once, and refuse those that cannot be compared with the first."""
     found: dict[str, tuple[int, PathLike, Card]] = {}
     fits: dict[str, Callable[[Size], Size]] = {}
     for position, source in enumerate(sources, 1):
-        model = open_weights(source, variant, classes, stated, progress)
+        model = open_weights(source, variant, classes, stated, size, progress)
         card = model.card
         if isinstance(model, Original):
             fits[card.weights.sha256] = model.nearest_size

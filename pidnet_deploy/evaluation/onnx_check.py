@@ -26,10 +26,15 @@ def open_session(graph: bytes) -> Callable[[NDArray[Any]], dict[str, NDArray[Any
     if find_spec("onnxruntime"):
         runtime = require("onnxruntime", "cpu")
         options = runtime.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # failures arrive as exceptions
         session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         image, names = session.get_inputs()[0], [output.name for output in session.get_outputs()]
         return lambda x: dict(zip(names, session.run(names, {image.name: x}), strict=True))
+    return open_on_openvino(graph)
+
+
+def open_on_openvino(graph: bytes) -> Callable[[NDArray[Any]], dict[str, NDArray[Any]]]:
+    """Do as `open_session` does, on OpenVINO in FP32."""
     core = require("openvino", "export").Core()
     compiled = core.compile_model(
         core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}

@@ -22,7 +22,7 @@ class OriginalBaseline(Baseline):
     """Runs the file's own nodes, with their upsampling, between our resize and our argmax."""
 
     def __init__(self, model: PathLike, card: Card, size: Size, **options: Any) -> None:
-        original = Original(locate(model), Normalisation.of(card))
+        original = Original(locate(model), Normalisation.of(card), None, size)
         own = replace(original.card_at(size), classes=card.classes, palette=card.palette)
         with ExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory())

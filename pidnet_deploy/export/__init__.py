@@ -108,7 +108,8 @@ def export_onnx(
     from pidnet_deploy.data.reader import open_calibration
 
     dataset = open_calibration(calib, precision, bits)
-    model = open_weights(weights, variant, classes, (mean, std, bgr), progress)
+    given = None if size == "dynamic" else size
+    model = open_weights(weights, variant, classes, (mean, std, bgr), given, progress)
     from pidnet_deploy.artifacts.onnx_file import cut_at_logits
     from pidnet_deploy.conversion.foreign.original import Original
     from pidnet_deploy.conversion.outputs import add_outputs
@@ -157,6 +158,7 @@ def open_weights(
     variant: str | None,
     classes: ClassList | None,
     stated: Stated,
+    size: Size | None,
     progress: bool,
 ) -> Network | Original:
     """Load a network, or a foreign ONNX file with the normalisation that the user has `stated`."""
@@ -169,7 +171,7 @@ def open_weights(
     if source.is_onnx:
         from pidnet_deploy.conversion.foreign.original import Original
 
-        model = Original(source, stated, classes)
+        model = Original(source, stated, classes, size)
     else:
         model = build_model(source, classes)
     remember(source.weights, source.file)

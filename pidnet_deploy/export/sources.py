@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
 import onnx
+from msgspec.structs import replace
 
-from pidnet_deploy.artifacts.card import Card
-from pidnet_deploy.artifacts.onnx_file import LOGITS
+from pidnet_deploy.artifacts.card import NOT_ON_OPENVINO, Card
+from pidnet_deploy.artifacts.onnx_file import LOGITS, declare
 from pidnet_deploy.conversion import half, outputs
 from pidnet_deploy.conversion.foreign.convert import foreign_graph
 from pidnet_deploy.conversion.foreign.original import Original
 from pidnet_deploy.core.errors import CheckError, PidnetError, require, summary
-from pidnet_deploy.evaluation.onnx_check import matches_logits, open_session
+from pidnet_deploy.evaluation.onnx_check import matches_logits, open_on_openvino, open_session
 from pidnet_deploy.export.check import Outputs, check_against, torch_logits
 from pidnet_deploy.imaging.images import Pixels
 from pidnet_deploy.imaging.scene import street_scene
@@ -22,11 +24,19 @@ if TYPE_CHECKING:
     from pidnet_deploy.models.network import Network
 
 
+_log = logging.getLogger(__name__)
+
+
 def checked_graph(model: Network | Original, card: Card) -> tuple[onnx.ModelProto, Card, float]:
     """Return the finished float graph, its card, and the relative error of its logits."""
     if isinstance(model, Original):
         graph, card = foreign_graph(model, card)
-        return graph, card, _check_foreign(model, _finish(graph, card), card)
+        data = _finish(graph, card)
+        error, on_openvino = _check_foreign(model, data, card)
+        if not on_openvino:
+            _log.warning("OpenVINO does not reproduce %s, so it will not be used", model.path)
+            declare(graph, card := replace(card, config=card.config | {NOT_ON_OPENVINO: True}))
+        return graph, card, error
     simplifier = require("onnxsim", "export")
     from pidnet_deploy.conversion.convert import network_graph
 
@@ -43,8 +53,11 @@ def _finish(graph: onnx.ModelProto, card: Card) -> bytes:
     return graph.SerializeToString()
 
 
-def _check_foreign(original: Original, graph: bytes, card: Card) -> float:
-    """Check the logits against the original's, and that its own output follows from those."""
+def _check_foreign(original: Original, graph: bytes, card: Card) -> tuple[float, bool]:
+    """Check the logits against the original's, and that its own output follows from those.
+
+    Return their error, and whether OpenVINO gives them too: it differs on a few rare operators.
+    """
     assert card.size is not None
     unchanged = open_session(original.wrapped(card, upsampled=False).SerializeToString())
 
@@ -59,12 +72,21 @@ def _check_foreign(original: Original, graph: bytes, card: Card) -> float:
             " it; export it again so that it ends at its class scores"
         )
     try:
-        return check_against(expected, open_session(graph), card)
+        found = check_against(expected, open_session(graph), card)
     except PidnetError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
-        form = "with this batch size" if card.batch != (original.batch or 1) else "once converted"
+        if card.batch != (own := original.batch or 1):
+            raise PidnetError(
+                f"{original.path} runs only with a batch of {own}; pass --batch-size {own} to"
+                " pidnet-export, or export it again from its framework with the batch that you need"
+            ) from error
         raise CheckError(
-            f"{original.path} does not run as {card.precision.upper()} {form} ({summary(error)});"
-            " nothing was written"
+            f"{original.path} does not run as {card.precision.upper()} once it is converted"
+            f" ({summary(error)}); nothing was written"
         ) from error
+    try:
+        check_against(expected, open_on_openvino(graph), card)
+    except (CheckError, RuntimeError):
+        return found, False
+    return found, True

@@ -67,9 +67,12 @@ def locate(weights: PathLike, variant: str | None = None, *, progress: bool = Fa
         file, own = PACKAGED_FILES[name]
         if variant not in (None, own):
             kind = "a pruned network" if own == CUSTOM else f"{find_variant(own).title} only"
+            has_download = variant == CUSTOM or bool(
+                find_variant(str(variant)).architecture.downloads
+            )
             raise PidnetError(
                 f"the packaged weights {name} are {kind}; for the variant {variant}, pass --weights"
-                " with a checkpoint, cityscapes or random"
+                f" with a checkpoint{', cityscapes' * has_download} or random"
             )
         data = read_bytes(file)
         return Source(Weights(name, sha256(data)), variant, file, data)

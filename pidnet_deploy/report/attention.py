@@ -1,5 +1,6 @@
 """The report's pictures of where the network attends."""
 
+import logging
 from contextlib import closing
 
 import numpy as np
@@ -37,4 +38,6 @@ def attention_section(model: Network, image: Pixels, name: str, size: Size | Non
         grey = (255 * reference.upsample(values, shown, model.card.align_corners)).round()
         pictures[path] = Thumbnail(np.dstack([grey.astype(np.uint8)] * 3)).plain()
     text = _MEANING if maps else "This network has no Pag, no Bag and no boundary head."
+    if not maps:
+        logging.getLogger(__name__).warning(text)
     return section("Attention", tag("p", text), picture_row(name, pictures))

@@ -144,6 +144,10 @@ def warnings(result: DeployResult) -> list[str]:
 def gap(result: DeployResult) -> list[str]:
     """Say what would close the gap to the latency limit, in sentences that lead to the command."""
     if (advice := result.compress) is None:
+        if result.card.foreign:
+            return [
+                "pidnet-compress needs a checkpoint. Export a smaller size or a lighter network."
+            ]
         return ["No engine is inside the limits on accuracy, so pidnet-compress would not help."]
     notes = [*advice.notes, *_drop_already_spent(result, advice)]
     tail = advice.candidate.worst_p99()

@@ -18,6 +18,7 @@ from pidnet_deploy.deployment.info import file_info
 from pidnet_deploy.deployment.run import deploy
 from pidnet_deploy.evaluation.bench import bench
 from pidnet_deploy.imaging.scene import street_scene
+from pidnet_deploy.report.deploy import format_deploy
 from tests.support import CPU_BACKENDS, command, needs_native, refused, save
 
 SIZE = (64, 96)
@@ -121,6 +122,14 @@ ENDINGS = {  # each with its classes, the stride of its logits, and how to read 
     "bytes": (lambda x, size: up(x, size).softmax(1).argmax(1, True).byte(), 3, 4, "ids"),
     "one logit": (up, 1, 4, 0),
     "one probability": (lambda x, size: up(x, size).sigmoid(), 1, 4, 0.5),
+    "cropped": (lambda x, _: up(x, (72, 99)).sigmoid()[..., :64, :96], 1, 1, 0.5),
+    "clamped": (lambda x, size: up(x, size).sigmoid().clamp(1e-4, 1 - 1e-4), 1, 1, 0.5),
+    "hard sigmoid": (lambda x, size: functional.hardsigmoid(up(x, size)), 1, 1, 0.5),
+    "foreground": (lambda x, size: up(x, size).softmax(1)[:, 1:], 2, 1, 0.5),
+    "thresholded": (lambda x, size: (up(x, size).sigmoid() > 0.5).float(), 1, 1, 0.5),
+    "squeezed": (lambda x, size: up(x, size).sigmoid().squeeze(1), 1, 4, 0.5),
+    "first channel": (lambda x, size: up(x, size)[:, 0].sigmoid(), 1, 4, 0.5),
+    "two heads": (lambda x, size: up(x, size) / 2 + up(x, size, True), 1, 1, 0),
     "sigmoid first": (lambda x, size: up((9 * x).sigmoid(), size), 1, 1, 0.5),
 }
 
@@ -130,7 +139,7 @@ ENDINGS = {  # each with its classes, the stride of its logits, and how to read 
 def test_the_ending_moves_into_the_mask_kernel(ending, opset):
     last, classes, stride, meaning = ENDINGS[ending]
     model = Small(last, classes)
-    done = export_onnx(write(model, opset_version=opset), **IMAGENET)
+    done = export_onnx(write(model, opset_version=opset, **ANY_SIZE), size=SIZE, **IMAGENET)
     output = run(model).squeeze()
     read = {"scores": lambda: output.argmax(0), "ids": lambda: output}
     expected = read.get(meaning, lambda: output > meaning)()
@@ -170,9 +179,10 @@ def test_the_input_is_what_the_network_expects(first, stated):
         nn.ConvTranspose2d(8, 8, 2, 2),
         nn.ConvTranspose2d(8, 8, 4, 2, 1, bias=False),
         nn.ConvTranspose2d(8, 8, 3, 2, 1, 1),
+        nn.Sequential(nn.Conv2d(8, 32, 1), nn.PixelShuffle(2), nn.MaxPool2d(2, ceil_mode=True)),
         nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), nn.ReLU6(), nn.LeakyReLU(), nn.AvgPool2d(2)),
     ],
-    ids=["2x2", "4x4", "3x3", "activations"],
+    ids=["2x2", "4x4", "3x3", "shuffle", "activations"],
 )
 def test_operators_that_native_takes_once_rewritten(middle):
     model = Small(up, middle=middle)
@@ -188,6 +198,20 @@ def test_the_next_backend_runs_what_native_cannot(capsys, caplog):
     assert command("predict", "--engine", "net_imported.onnx", save(IMAGE, Path("a.png"))) == 0
     assert "the operator Tanh" in caplog.text
     assert "openvino on cpu" in capsys.readouterr().out
+
+
+def test_no_backend_is_used_that_gives_other_logits():
+    model = Small(up, middle=nn.AvgPool2d(3, 2, 1, ceil_mode=True))  # OpenVINO divides otherwise
+    done = export_onnx(write(model), **IMAGENET)
+    assert agreement(done.path, run(model)[0].argmax(0)) > 0.999
+
+
+def test_a_network_that_keeps_to_its_batch():
+    model = Small(lambda x, size: up(x.flatten(2).flip(2).reshape(2, 3, 16, 24), size))
+    torch.onnx.export(model, (torch.zeros(2, 3, *SIZE),), "two é.onnx", dynamo=False)
+    with pytest.raises(PidnetError, match="pass --batch-size 2"):
+        export_onnx("two é.onnx", **IMAGENET)
+    assert export_onnx("two é.onnx", batch_size=2, **IMAGENET).path.name == "two_e_imported.onnx"
 
 
 @pytest.mark.parametrize(("batch", "precision"), [(3, "fp32"), ("dynamic", "fp16")])
@@ -271,6 +295,7 @@ def test_deploy_keeps_to_sizes_that_the_network_takes(untimed):
     result = deploy(file, "images", max_latency=1e-3, device="cpu", seconds=0.01, **IMAGENET)
     assert not result.passed
     assert result.compress is None
+    assert "limits on accuracy" not in format_deploy(result, "")
     assert all(side % 8 == 0 for c in result.candidates for side in c.size)
 
 
@@ -288,6 +313,12 @@ def test_deploy_keeps_to_sizes_that_the_network_takes(untimed):
         (Small(lambda x, _: x.mean((2, 3))), FLAGS, "gives float32 of the shape 1x3"),
         (Small(lambda x, size: up(x, size).permute(0, 2, 3, 1)), FLAGS, "scores as NCHW"),
         (Small(lambda x, size: up(x, size) > 0, 1), FLAGS, "gives bool"),
+        (Small(lambda x, size: up(x, size).sigmoid() * 255, 1), FLAGS, "not plainly logits"),
+        (Small(lambda x, size: up(x, size).relu(), 1), FLAGS, "not plainly logits"),
+        (Small(lambda x, _: x.argmax(1, True).float() + 1), FLAGS, "not plainly logits"),
+        (Small(lambda x, size: up(x.argmax(1, True).float(), size)), FLAGS, "not plainly logits"),
+        (Small(lambda x, _: torch.eye(3)[x.argmax(1)].permute(0, 3, 1, 2)), FLAGS, "not plainly"),
+        (Small(lambda x, size: up(x, size).softmax(1)[:, 1]), FLAGS, "shape 1x64x96"),
         (Small(lambda x, _: x[..., 2:-2]), FLAGS, "a whole fraction"),
     ],
 )

@@ -64,6 +64,27 @@ class _Rewriter:
             node.input.append(self._builder.integers(f"{node.name}.widths", *widths))
             _set_attributes(node, axis=axis)
 
+    def maxpool(self, node: _Node) -> None:
+        """Stop rounding the output's size up, where that adds no window."""
+        found, sides = attributes(node), self._shapes[node.input[0]][2:]
+        strides, pads = found.get("strides", [1, 1]), found.get("pads", [0] * 4)
+        spans = np.add(sides, pads[:2]) + pads[2:] - found["kernel_shape"]
+        if found.get("dilations", [1, 1]) == [1, 1] and not (spans % strides).any():
+            _set_attributes(node, **found | {"ceil_mode": 0})
+
+    averagepool = maxpool
+
+    def depthtospace(self, node: _Node) -> None:
+        """Reorder the conv before PyTorch's pixel shuffle, which then takes ONNX's first order."""
+        found, conv = attributes(node), self._use_def.producer.get(node.input[0])
+        if found.get("mode") != b"CRD" or conv is None or conv.op_type != "Conv":
+            return
+        values, alone = self._parameters(conv), len(self._use_def.users[node.input[0]]) == 1
+        if values and alone and attributes(conv).get("group", 1) == 1:
+            order = np.arange(len(values[0])).reshape(-1, found["blocksize"] ** 2).T.ravel()
+            conv.input[1:] = [self._builder.constant(conv.input[1], v[order]) for v in values]
+            _set_attributes(node, blocksize=found["blocksize"])
+
     def resize(self, node: _Node) -> None:
         """Give it sizes in place of scales, where those place every pixel alike."""
         x, found = node.input[0], attributes(node)

@@ -2,9 +2,10 @@
 
 import copy
 import re
+import unicodedata
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import onnx
@@ -12,13 +13,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from pidnet_deploy.artifacts.card import FOREIGN, Card, Size, format_size, stored_card
+from pidnet_deploy.artifacts.card import FOREIGN, Card, Output, Size, format_size, stored_card
 from pidnet_deploy.artifacts.classes import ClassList, as_binary, numbered, rename_classes
 from pidnet_deploy.artifacts.onnx_file import (
     IMAGE,
     IR_VERSION,
     LOGITS,
     NORMALISED,
+    PLANES,
     declare,
     load,
     prune,
@@ -33,7 +35,7 @@ from pidnet_deploy.imaging.scene import street_scene
 from pidnet_deploy.models.architecture import CUSTOM
 from pidnet_deploy.models.named import Source
 
-_PREFIX = "model/"  # keeps the file's own names apart from those that are added
+_RESERVED = IMAGE, NORMALISED, PLANES, *get_args(Output)  # the names in our own interfaces
 _PROBE_SIZE = (256, 256)
 _SIDE_STEP = 32  # networks that halve and double their maps take multiples of this
 _MAIN_OUTPUTS = "out", "output", "logits"
@@ -53,7 +55,10 @@ class _Logits(NamedTuple):
 class Original:
     """`card` describes it as a checkpoint's would: its size is None if the file takes any."""
 
-    def __init__(self, source: Source, stated: Stated, classes: ClassList | None = None) -> None:
+    def __init__(
+        self, source: Source, stated: Stated, classes: ClassList | None, wanted: Size | None
+    ) -> None:
+        """`wanted` is a size that it must run at, if that is known yet."""
         assert source.file is not None
         self.path = source.file
         model = load(source.data, self.path)
@@ -71,13 +76,14 @@ class Original:
             field.append(kept)
         prune(model.graph)
         model.ir_version = IR_VERSION
-        self._model = onnx.compose.add_prefix(model, _PREFIX, rename_nodes=False, inplace=True)
+        _rename(model.graph, {name: f"original/{name}" for name in _RESERVED})
+        self._model = model
         self.input, self._output = model.graph.input[0].name, model.graph.output[0].name
-        self._ending = find_ending(model.graph, self._output)
+        self._ending = find_ending(model.graph)
         self._found: dict[Size, tuple[_Logits, _Logits]] = {}
         self._stored_alignment = bool(stored and stored.align_corners)  # our own plain ONNX
 
-        logits, _ = self._probe(size or _PROBE_SIZE)
+        logits, _ = self._probe(size or wanted or _PROBE_SIZE)
         check_class_count(logits.channels, str(self.path))
         names = numbered(logits.channels)
         card = Card(
@@ -119,12 +125,13 @@ class Original:
 
     def mask(self, image: NDArray[np.uint8]) -> NDArray[np.intp]:
         """Return the classes that the file's own output gives for an RGB image."""
-        output = self._run(image)[self._output][0]
+        output = self._run(image)[self._output]
+        planes = output.reshape(self.batch or 1, -1, *output.shape[-2:])[0]
         if self._ending.gives_ids:
-            return output.reshape(output.shape[-2:]).astype(np.intp)
-        if len(output) == 1:
-            return (output[0] > (0.5 if self._ending.gives_probabilities else 0)).astype(np.intp)
-        return output.argmax(0)
+            return planes[0].astype(np.intp)
+        if len(planes) == 1:
+            return (planes[0] > self._ending.threshold).astype(np.intp)
+        return planes.argmax(0)
 
     def up_to_logits(self, size: Size, *, upsampled: bool = False) -> onnx.ModelProto:
         """Return the file's own nodes, from its input to two or more classes' logits."""
@@ -168,16 +175,23 @@ class Original:
             return self._found[size]
         ending, values = self._ending, self._run(street_scene(size, 0))
         scores, small = values[ending.scores], values[ending.before_resize]
+        output = values[self._output]
         is_map = scores.ndim == 4 and scores.dtype == np.float32
+        is_map &= ending.gives_ids or output.size == scores.size
         if not is_map or not (stride := _stride(size, scores.shape[2:])):
             raise PidnetError(
                 f"{self.path} must give float class scores as NCHW, at its input's size or a whole"
-                f" fraction of it, but for {format_size(size)} it gives {scores.dtype} of the shape"
-                f" {format_size(scores.shape)}"
+                f" fraction of it, but for {format_size(size)} it gives {output.dtype} of the shape"
+                f" {format_size(output.shape)}; export it again so that it ends at such scores"
             )
         channels = scores.shape[1]
+        if ending.meaning == "ids" or (ending.meaning, channels) == ("unknown", 1):
+            raise PidnetError(
+                f"the output of {self.path} is not plainly logits, probabilities or their argmax;"
+                " export it again without the steps that follow its class scores"
+            )
         sum_to_one = channels > 1 and scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-4)
-        early = ending.resizes_probabilities or bool(sum_to_one)
+        early = ending.meaning == "probabilities" or bool(sum_to_one)
         whole = moved = _Logits(ending.scores, channels, stride, self._stored_alignment, early)
         # The mask kernel upsamples logits, and upsampling probabilities gives other edges.
         if stride == 1 and not early and (inner := _stride(size, small.shape[2:])):
@@ -248,6 +262,18 @@ class Original:
         return batch or None, (height, width) if height else None
 
 
+def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    """Rename tensors wherever they are, in branches too."""
+    for value in (*graph.input, *graph.output, *graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for field in (node.input, node.output):
+            field[:] = [names.get(name, name) for name in field]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, names)
+
+
 def _stride(size: Size, small: tuple[int, ...]) -> int | None:
     """Return the whole number that divides an input's sides into these, rounding up."""
     fitting = [n for n in range(1, 257) if small == tuple(-(-side // n) for side in size)]
@@ -255,7 +281,8 @@ def _stride(size: Size, small: tuple[int, ...]) -> int | None:
 
 
 def _title(file_name: str) -> str:
-    stem = PurePath(file_name.partition("#")[0]).stem
+    stem = unicodedata.normalize("NFKD", PurePath(file_name.partition("#")[0]).stem)
+    stem = stem.encode("ascii", "ignore").decode()
     return f"{re.sub('[^A-Za-z0-9]+', '_', stem).strip('_')[:48] or 'model'}-imported"
 
 

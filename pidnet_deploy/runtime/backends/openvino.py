@@ -3,10 +3,10 @@
 import io
 import os
 
-from pidnet_deploy.artifacts.card import Size
+from pidnet_deploy.artifacts.card import NOT_ON_OPENVINO, Size
 from pidnet_deploy.codegen.target import host
 from pidnet_deploy.core import cache
-from pidnet_deploy.core.errors import PidnetError, require, summary
+from pidnet_deploy.core.errors import PidnetError, UnsupportedError, require, summary
 from pidnet_deploy.core.workers import ThreadPool, Workers
 from pidnet_deploy.imaging.reference import Logits
 from pidnet_deploy.runtime.base import Batch, HostModel, HostSession, Options, PhaseTimer
@@ -26,6 +26,8 @@ class OpenVinoModel(HostModel):
         # several cores are freed. On the main thread, the next Ctrl-C would then be a crash.
         version = ThreadPool(1).submit(core.get_versions, "CPU").wait()["CPU"].build_number
         graph, card = file.network
+        if card.config.get(NOT_ON_OPENVINO):
+            raise UnsupportedError(f"it does not reproduce the network in {file.path}")
         super().__init__(card, options)
         self.precision = card.precision
         if card.precision != "int8" and options.precision != "int8":
