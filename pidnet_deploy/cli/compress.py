@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help=f"how long the whole run takes (default: {DEFAULT_MINUTES:g}, or the resumed run's)",
     )
     add("--resume", action="store_true", help="continue the run in DIR; more --minutes extend it")
+    add("--start-from", metavar="W", help="a pruned form of --weights, to train or prune further")
     parser.add_size("--size", "the size it will run at (default: the weights' own, or the data's)")
     parser.add_choice("--backend", BACKENDS, "to time on (default: the fastest one installed)")
     parser.add_choice("--precision", get_args(Precision), "to time and score in (default: fp32)")

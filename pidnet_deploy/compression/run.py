@@ -29,6 +29,7 @@ from pidnet_deploy.evaluation.examples import EvalSet
 from pidnet_deploy.evaluation.machine import this_machine
 from pidnet_deploy.models import load_model
 from pidnet_deploy.models.named import locate
+from pidnet_deploy.models.network import Network
 from pidnet_deploy.report.compress import compress_page
 from pidnet_deploy.report.result_files import to_json
 from pidnet_deploy.report.summaries import counted
@@ -73,7 +74,10 @@ def _compress(
     size = settings.size or card.size or images.usual_size
     names = EvalSet(images.held_out, card, size).names
     criteria = Criteria.of(settings, names, images.held_out.labelled)
-    original = pruning.rebuild(_pruned_card(card, size), loaded.state_dict())
+    original, start = pruning.rebuild(_pruned_card(card, size), loaded.state_dict()), None
+    if settings.start_from is not None:
+        start = _starting_network(settings.start_from, original)
+        original.card = replace(original.card, recipe=start.card.recipe)
     recipe = recovery_recipe(card.weights.name, size, settings.seed, dist)
     samples, rare = images.train.samples, images.rare_classes
     task = Distillation(original, samples, images.reader, rare, size, recipe, dist.device)
@@ -108,6 +112,7 @@ def _compress(
 
         Search(
             original=original,
+            start=start,
             student=Student(size, task, recipe, state, clock, dist, show_loss),
             criteria=criteria,
             judge=next(iter(judges), None),
@@ -174,14 +179,32 @@ def _pruned_card(card: Card, size: Size) -> Card:
     return replace(card, size=size, recipe=(card.recipe or {}) | origin | card.lineage())
 
 
+def _starting_network(weights: PathLike, original: Network) -> Network:
+    """Load a network that must be a pruned form of the original, and give it that one's card."""
+    model, card = load_model(weights), original.card
+    name = model.card.weights.describe()
+    for field in ("architecture", "classes", "mean", "std"):
+        if getattr(model.card, field) != getattr(card, field):
+            raise PidnetError(f"--start-from {name} and --weights differ in their {field}")
+    card = replace(card, recipe=(card.recipe or {}) | model.card.lineage())
+    model, widths = pruning.rebuild(card, model.state_dict()), pruning.conv_widths(original)
+    if any(width > widths.get(path, 0) for path, width in pruning.conv_widths(model).items()):
+        raise PidnetError(f"--start-from {name} is not a pruned form of --weights: it is larger")
+    return model
+
+
 def _inputs(settings: Settings, card: Card, images: Images, size: Size) -> dict[str, Any]:
     """Return what a resumed run may not change. Each key ends the error for its change."""
-    against = None if settings.against is None else locate(settings.against).weights.sha256
+    against, start = (
+        None if weights is None else locate(weights).weights.sha256
+        for weights in (settings.against, settings.start_from)
+    )
     inputs = {
         "other weights": card.weights.sha256,
         "other data or other classes": [images.fingerprint, card.classes],
         "another --speedup": settings.speedup,
         "another --against": against,
+        "another --start-from": start,
         "another --size": format_size(size),
         "another --backend or --precision": [settings.backend, settings.precision],
         "another --seed": settings.seed,

@@ -40,6 +40,7 @@ class Search:
     """`saved` holds the tensors of a resumed run."""
 
     original: Network  # with the card that its pruned forms get
+    start: Network | None  # an earlier run's result, to go on from
     student: Student
     criteria: Criteria
     judge: Judge | None  # in rank 0
@@ -58,6 +59,8 @@ class Search:
     def run(self, minutes: float) -> None:
         """Run the stages that are left."""
         state = self.state
+        if self.start and not state.trials:
+            self._trial(self.start, _own_paths(self.start), recovered=True)
         if minutes != state.minutes:
             self._plan(minutes)
         while state.stage or state.stages_left:
@@ -74,7 +77,7 @@ class Search:
             self.bar.desc = "Recovering"
             until = stage.end - self._reserve(trials=1)
             model = self.student.distil(model, stage, until, self._save, self.saved)
-            self._trial(stage, model)
+            self._trial(model, stage.origins, recovered=stage.step > 0)
             state.stage = None
             if self._now() + self._reserve(trials=2) > 60 * minutes:
                 state.stages_left = 0
@@ -98,7 +101,7 @@ class Search:
     def _new_stage(self) -> tuple[Stage, Network]:
         """Start from the best network so far, unless the search must back off from it."""
         state, model, reached = self.state, self.original, 1.0
-        origins = {path: path for path in pruning.conv_widths(model)}
+        origins = _own_paths(model)
         if self._best:
             best = state.trials[state.best]
             if self.criteria.speedup or not self.criteria.failures(best):
@@ -140,7 +143,8 @@ class Search:
             until = min(began + seconds / rounds, deadline)
             model = self.student.distil(model, stage, until, self._save, {})
             if cost <= stage.target_cost:
-                reached, wanted = self._trial(stage, model).speedup, stage.speedup * _MARGIN
+                reached = self._trial(model, stage.origins, recovered=False).speedup
+                wanted = stage.speedup * _MARGIN
                 overshot = reached > wanted * _OVERSHOOT and not stage.backed_off
                 if reached >= stage.speedup * _LEAST_MARGIN and not overshot:
                     return model
@@ -153,13 +157,13 @@ class Search:
                 _log.info("Undoing the last round." if overshot else "Pruning further.")
             self._checkpoint(model)
 
-    def _trial(self, stage: Stage, model: Network) -> Trial:
+    def _trial(self, model: Network, origins: dict[str, str], recovered: bool) -> Trial:
         """Measure a network, and keep it if it is the best so far."""
-        state, began, recovered = self.state, self._now(), stage.step > 0
+        state, began = self.state, self._now()
 
         def measure() -> Trial:
             assert self.judge
-            footprint = pruning.footprint(model, self.student.size, stage.origins)
+            footprint = pruning.footprint(model, self.student.size, origins)
             return self.judge.trial(model, footprint, recovered, began / 60)
 
         state.trials.append(trial := self.dist.on_rank0(measure))
@@ -167,7 +171,7 @@ class Search:
         self.bar.clear()
         _log.info("%s.", describe_trial(trial))
         if self.criteria.best([state.trials[state.best], trial]) is trial:
-            self._best, state.best_origins = model, stage.origins
+            self._best, state.best_origins = model, origins
             state.best = len(state.trials) - 1
         return trial
 
@@ -199,6 +203,10 @@ class Search:
 
     def _now(self) -> float:
         return self.dist.on_rank0(self.clock)
+
+
+def _own_paths(model: Network) -> dict[str, str]:
+    return {path: path for path in pruning.conv_widths(model)}
 
 
 def next_target(original_cost: int, cost: int, reached: float, wanted: float) -> float:

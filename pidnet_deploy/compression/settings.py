@@ -31,6 +31,7 @@ class Settings:
     budget: Budget
     against: PathLike | None
     minutes: float | None
+    start_from: PathLike | None
     size: Size | None
     backend: str | None
     precision: Precision | None

@@ -141,6 +141,21 @@ def test_descendants_of_the_packaged_weights_keep_their_notice(task):
     assert load_model(task[0]).card.notice() is None
 
 
+def test_a_pruned_network_trains_further_in_its_shape(task, capsys):
+    first = compress(*task[:2], "first", speedup=2, minutes=0.1, **QUICK)
+    further = compress(*task[:2], "run", speedup=2, minutes=0.2, start_from=first, **QUICK)
+    start, end = further.trials
+    assert start.comparison.miou == first.best.comparison.miou <= further.best.comparison.miou
+    assert start.footprint.widths == end.footprint.widths == first.best.footprint.widths
+    assert further.images_seen > 0
+
+    line = ["--weights", task[0], "--data", task[1], "--speedup", 2, *OPTIONS]
+    assert "another --start-from" in refused(capsys, "compress", *line, "--resume")
+    line += ["-o", "other", "--start-from"]
+    assert "differ in their architecture" in refused(capsys, "compress", *line, "camvid-fast")
+    assert "it is larger" in refused(capsys, "compress", *line, task[0], "--weights", first.file)
+
+
 def test_the_limit_on_a_class_is_checked(task):
     result = compress(*task[:2], speedup=4, min_miou=99.9, max_class_drop=0, minutes=0.1, **QUICK)
     assert not result.passed
