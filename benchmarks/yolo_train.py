@@ -20,6 +20,8 @@ from PIL import Image
 from pidnet_deploy import load_model
 from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.machine import this_machine
+from pidnet_deploy.training.distributed import has_bf16
+from pidnet_deploy.training.muon import orthogonalise
 
 ARCHITECTURE = "yolo26n-sem.yaml"
 CAMVID_VOID = 11
@@ -71,6 +73,12 @@ def main() -> None:
     model = ultralytics().YOLO(ARCHITECTURE)
     # The trainer does this only on a GPU. On a CPU too it gives the same result in less time.
     model.add_callback("on_train_start", lambda t: t.model.to(memory_format=torch.channels_last))
+    if device == "cpu" and not has_bf16(device):
+        # Its optimiser's BF16 products would be emulated, and take more than half of each step.
+        muon = import_module("ultralytics.optim.muon")
+        muon.zeropower_via_newtonschulz5 = lambda stack: torch.stack(
+            orthogonalise(list(stack), torch.float32, padded=False)
+        )
     model.train(
         data=write_dataset(arguments.data / "camvid", folder / "data"),
         time=arguments.minutes / 60,
