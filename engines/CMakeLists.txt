@@ -33,6 +33,8 @@ add_library(pidnet ${kind}
 add_library(pidnet::pidnet ALIAS pidnet)
 target_compile_features(pidnet PUBLIC cxx_std_17)
 target_compile_options(pidnet PRIVATE -Wall -Wextra -fno-trapping-math)  # which lets comparisons vectorise
+# These take the longest to compile, for their headers, and have no loop over pixels.
+set_source_files_properties(src/card.cpp src/native.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 target_include_directories(pidnet PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(pidnet PRIVATE

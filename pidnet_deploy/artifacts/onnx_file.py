@@ -1,6 +1,5 @@
 """Reading, checking and cutting ONNX graphs. Nothing here needs torch."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from pidnet_deploy.artifacts.card import METADATA_KEY, Card, stored_card
 from pidnet_deploy.artifacts.classes import as_binary
 from pidnet_deploy.artifacts.one_output import add_background_logit
 from pidnet_deploy.core.errors import PidnetError, summary
+from pidnet_deploy.core.files import shell_path
 
 IMAGE, LOGITS = "image", "logits"
 PLANES = "planes"  # the input of DeepStream's form
@@ -59,7 +59,7 @@ def parse_model(data: bytes, path: Path) -> tuple[onnx.ModelProto, Card]:
     if card is None:
         raise PidnetError(
             f"{path} has no card, so its classes and its input are unknown; import it first:"
-            f" pidnet-export --weights {shlex.quote(str(path))} --mean R G B --std R G B"
+            f" pidnet-export --weights {shell_path(path)} --mean R G B --std R G B"
         )
     found = {value.name: _signature(value) for value in (*model.graph.input, *model.graph.output)}
     if PLANES in found:

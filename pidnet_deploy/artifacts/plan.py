@@ -1,12 +1,11 @@
 """A plan on disk: TensorRT's own bytes, untouched, with the card in a file beside them."""
 
-import shlex
 from pathlib import Path
 
 from pidnet_deploy.artifacts.card import Card, Plan, parse_card
 from pidnet_deploy.core import locations
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import atomic_writer, read_bytes, read_text
+from pidnet_deploy.core.files import atomic_writer, read_bytes, read_text, shell_path
 
 
 def card_path(plan: Path) -> Path:
@@ -59,7 +58,7 @@ def source_of(path: Path, card: Card) -> str:
     """Return a plan's ONNX file, quoted for a shell."""
     plan = details(card)
     places = [path.parent / plan.onnx, *locations.lookup(plan.sha256)]
-    return shlex.quote(str(next(filter(Path.is_file, places), places[0])))
+    return shell_path(next(filter(Path.is_file, places), places[0]))
 
 
 def how_to_rebuild(path: Path, card: Card) -> str:
@@ -73,5 +72,5 @@ def how_to_rebuild(path: Path, card: Card) -> str:
             options += f" --{flag}-shape {'x'.join(map(str, shape))}"
     return (
         f"It was built by {plan.module} {plan.version} for {plan.target}. Rebuild it here:\n"
-        f"  pidnet-build-engine {source_of(path, card)}{options} -o {shlex.quote(str(path))}"
+        f"  pidnet-build-engine {source_of(path, card)}{options} -o {shell_path(path)}"
     )

@@ -10,7 +10,7 @@ from pidnet_deploy.artifacts.card import Card
 from pidnet_deploy.artifacts.plan import card_path
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
-from pidnet_deploy.core.files import output_path, printable, write_bytes
+from pidnet_deploy.core.files import output_path, printable, shell_path, write_bytes
 from pidnet_deploy.imaging.images import Pixels, to_pixels
 from pidnet_deploy.models import build_model
 from pidnet_deploy.models.named import find_original
@@ -88,9 +88,9 @@ def _bench(arguments: Namespace) -> int:
     except PlanNeedsGpuError as error:  # it ends with a command, which needs these options too
         names = ("data", "split", "weights", "against", "classes", "baseline", "save_baseline")
         given = {name.replace("_", "-"): options[name] for name in names if options[name]}
-        rest = "".join(f" --{name} {shell.quote(value)}" for name, value in given.items())
+        rest = "".join(f" --{name} {shell_path(value)}" for name, value in given.items())
         rest += "".join(
-            f" {k} {shell.quote(v)}" for k, v in shell.data_options(arguments).arguments()
+            f" {k} {shell_path(v)}" for k, v in shell.data_options(arguments).arguments()
         )
         raise PidnetError(f"{error}{rest}") from error
     print(format_report(report))

@@ -8,6 +8,7 @@ from typing import get_args
 from pidnet_deploy.artifacts.card import Output, file_stem
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import shell_path
 from pidnet_deploy.export.engines import build_cpu_engine, build_engine
 from pidnet_deploy.models.registry import ARCHITECTURES
 from pidnet_deploy.report.summaries import engine_summary
@@ -83,9 +84,9 @@ def _build(arguments: Namespace) -> int:
         done = build_cpu_engine(source, file, cpu_target="native" if target is None else target)
         print(engine_summary(done.path, done.card, calibrated=False, cpu=target))
         print("Next: open it with pidnet::Segmenter in C++")
-        print(f"  or: pidnet-bench --engine {shell.quote(done.path)}")
+        print(f"  or: pidnet-bench --engine {shell_path(done.path)}")
     else:
         done = build_engine(source, file, **options, progress=True)
         print(engine_summary(done.path, done.card, calibrated=bool(arguments.calib)))
-        print(f"Next, on that GPU: pidnet-bench --engine {shell.quote(done.path)}")
+        print(f"Next, on that GPU: pidnet-bench --engine {shell_path(done.path)}")
     return 0

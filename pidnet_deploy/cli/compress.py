@@ -14,6 +14,7 @@ from pidnet_deploy.compression.settings import (
     DEFAULT_MINUTES,
     DEFAULT_MIOU_DROP,
 )
+from pidnet_deploy.core.files import shell_path
 from pidnet_deploy.report.compress import format_compress
 from pidnet_deploy.runtime.select import BACKENDS
 
@@ -67,7 +68,7 @@ def _compress(arguments: Namespace) -> int:
     print(format_compress(result))
     if result.passed:
         data = shell.data_arguments(arguments.data, shell.data_options(arguments))
-        print(f"Next: pidnet-deploy --weights {shell.quote(result.file)} {data}")
+        print(f"Next: pidnet-deploy --weights {shell_path(result.file)} {data}")
     else:
         longer = f"add --resume --minutes {math.ceil(3 * result.minutes)} to train for longer"
         lower = "ask for a lower --speedup with another -o"

@@ -8,6 +8,7 @@ from typing import get_args
 from pidnet_deploy.artifacts.card import Output
 from pidnet_deploy.cli import shell
 from pidnet_deploy.core.errors import PidnetError
+from pidnet_deploy.core.files import shell_path
 from pidnet_deploy.export import Exported, Format, export_onnx
 from pidnet_deploy.report.summaries import export_summary, plain_interface
 
@@ -70,7 +71,7 @@ def _export(arguments: Namespace) -> int:
         done, hints = _for_deepstream(export, arguments, batch)
     else:
         done = export(path=arguments.file, batch_size=batch)
-        file = shell.quote(done.path)
+        file = shell_path(done.path)
         hints = [f"Next: pidnet-build-engine {file} --fp16", f"  or: pidnet-bench --engine {file}"]
         if done.card.calibration:
             hints = [
@@ -86,10 +87,10 @@ def _for_triton(export: "partial[Exported]", arguments: Namespace) -> tuple[Expo
 
     max_batch = _TRITON_BATCH if arguments.batch_size in (None, "dynamic") else arguments.batch_size
     done = write_triton(export, arguments.triton, max_batch)
-    serve = f"tritonserver --model-repository {shell.quote(arguments.triton)}"
+    serve = f"tritonserver --model-repository {shell_path(arguments.triton)}"
     height, width = done.card.size or (1088, 2048)
     options = f"--output {done.card.output} --max-shape {max_batch}x{height}x{width}"
-    build = f"pidnet-build-engine {shell.quote(done.path)} {options}"
+    build = f"pidnet-build-engine {shell_path(done.path)} {options}"
     return done, [
         f"Next: {serve}",
         f"  or, for TensorRT, with the server's own release: {build}",
@@ -107,5 +108,5 @@ def _for_deepstream(
     if arguments.output not in (None, "probabilities"):
         raise PidnetError("DeepStream's parser reads probabilities; leave --output out")
     done = write_deepstream(export, arguments.deepstream, batch)
-    config = shell.quote(done.path.with_name("config_infer.txt"))
+    config = shell_path(done.path.with_name("config_infer.txt"))
     return done, [f"Next, in a pipeline: nvinfer config-file-path={config}"]

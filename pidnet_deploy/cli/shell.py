@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import re
-import shlex
 import signal
 import sys
 import time
@@ -19,6 +18,7 @@ from typing import Any, NoReturn, get_args
 from pidnet_deploy.artifacts.card import ORIGINAL, PACKAGED, PACKAGED_FAST, Precision
 from pidnet_deploy.core.addresses import redact
 from pidnet_deploy.core.errors import CheckError, PidnetError
+from pidnet_deploy.core.files import shell_path
 from pidnet_deploy.core.version import VERSION
 from pidnet_deploy.data.options import DataOptions, FormatName, Orientation
 from pidnet_deploy.models.registry import preset_names
@@ -115,12 +115,6 @@ def logging_to_stderr() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def quote(path: object) -> str:
-    """Write a path so that it can be pasted into a shell as an argument."""
-    text = str(path)
-    return shlex.quote(f"./{text}" if text.startswith("-") else text)
-
-
 def dimensions(form: str, *counts: int, word: str | None = None) -> Callable[[str], object]:
     """Return an argument type for a size such as 360x480, which has any of `counts` numbers.
 
@@ -209,7 +203,7 @@ def data_arguments(data: object, options: DataOptions) -> str:
     """Write the arguments with which another command reads the same data in the same way."""
     classes = [] if options.classes is None else [("--classes", options.classes)]
     pairs = [("--data", data), *classes, *options.arguments()]
-    return " ".join(f"{flag} {quote(value)}" for flag, value in pairs)
+    return " ".join(f"{flag} {shell_path(value)}" for flag, value in pairs)
 
 
 def data_options(arguments: Namespace) -> DataOptions:

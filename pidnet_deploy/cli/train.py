@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from pidnet_deploy.cli import shell
+from pidnet_deploy.core.files import shell_path
 from pidnet_deploy.report.summaries import training_summary
 from pidnet_deploy.training import train
 from pidnet_deploy.training.recipe import NAMES, resolve_recipe
@@ -55,7 +56,7 @@ def _train(arguments: Namespace) -> int:
     with shell.logging_to_stderr():
         done = train(**vars(arguments), progress=True)
     if os.environ.get("RANK", "0") == "0":
-        weights = shell.quote(done.best)
+        weights = shell_path(done.best)
         classifier = resolve_recipe(arguments.recipe).task == "classification"
         print(training_summary(done.best, done.score, classifier))
         if classifier:

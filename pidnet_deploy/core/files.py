@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import secrets
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -147,3 +148,9 @@ def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Replace a file atomically."""
     with atomic_writer(path, sync=sync) as file:
         file.write(data)
+
+
+def shell_path(path: object) -> str:
+    """Write a path so that it can be pasted into a shell as an argument."""
+    text = str(path)
+    return shlex.quote(f"./{text}" if text.startswith("-") else text)

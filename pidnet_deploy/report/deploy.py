@@ -5,7 +5,7 @@ import shlex
 from msgspec.structs import replace
 
 from pidnet_deploy.artifacts.card import format_size
-from pidnet_deploy.core.files import printable
+from pidnet_deploy.core.files import printable, shell_path
 from pidnet_deploy.evaluation.gate import Gate, format_interval
 from pidnet_deploy.evaluation.results import (
     ACCURACY_NOISE,
@@ -49,7 +49,8 @@ def format_deploy(result: DeployResult, written: str) -> str:
     kept = "; the folder's earlier results are unchanged" if result.kept_earlier else ""
     lines.append(f"Wrote {written}{kept}")
     if chosen := result.chosen:
-        lines.append(f"Chosen: {chosen.file} ({name_of(result, chosen)})\n\n{result.code}")
+        lines.append(f"Chosen: {chosen.file} ({name_of(result, chosen)})")
+        lines += [*cpp_advice(chosen), f"\n{result.code}"]
     elif result.max_latency_ms is not None:
         lines += ["", *gap(result), *(["", result.compress.command] if result.compress else [])]
     return "\n".join(lines)
@@ -60,6 +61,14 @@ def loading_code(candidate: Candidate, threads: int | None) -> str:
     options = candidate.options() | ({"threads": threads} if threads else {})
     arguments = ", ".join([repr(candidate.file), *(f"{k}={v!r}" for k, v in options.items())])
     return f"from pidnet_deploy import Segmenter\nsegmenter = Segmenter({arguments})"
+
+
+def cpp_advice(candidate: Candidate) -> list[str]:
+    """Say how C++ gets the measured speed, where opening the same file would not give it."""
+    if candidate.backend != "native":
+        return []
+    file = shell_path(candidate.file)
+    return [f"For the same speed in C or C++, open the file from: pidnet-build-engine --cpu {file}"]
 
 
 def bench_options(label_limits: Gate | None, **values: object) -> str:

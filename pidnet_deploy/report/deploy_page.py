@@ -49,7 +49,8 @@ def _success(result: DeployResult, aim: str) -> tuple[str, list[Child]]:
     text = f"It is {rank} ({deploy.describe_budget(result)}). On the final images:"
     if result.trades_accuracy():
         text = f"It runs {chosen.weights}. {text} {deploy.verdict(result)}"
-    return headline, [tag("p", text), page.tiles(final), tag("pre", result.code)]
+    advice = [tag("p", line) for line in deploy.cpp_advice(chosen)]
+    return headline, [tag("p", text), page.tiles(final), tag("pre", result.code), *advice]
 
 
 def _failure(result: DeployResult) -> tuple[str, list[Child]]:

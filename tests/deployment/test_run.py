@@ -33,6 +33,9 @@ def test_with_no_arguments_and_then_again(capsys):
         loaded = segmenter.backend, segmenter.precision, list(segmenter.size)
     assert loaded == (found["final"]["backend"], found["final"]["precision"], [360, 480])
 
+    advice = f"pidnet-build-engine --cpu {found['chosen']['file']}\n"
+    assert (advice in out) == (found["chosen"]["backend"] == "native")
+
     inside = [c for c in found["candidates"] if c["status"] in ("chosen", "inside")]
     assert found["chosen"] == min(inside, key=lambda c: c["figures"]["latency_ms"]["p50"])
     assert {c["backend"] for c in inside} >= {"openvino", "onnxruntime"}
