@@ -49,7 +49,7 @@ def commands_in(text, fence):
     for block in re.findall(rf"(?s)```(?:{fence})\n(.*?)```", text):
         for line in block.replace("\\\n", "").splitlines():
             if line.startswith("pidnet-"):
-                name, *arguments = shlex.split(line, comments=True)
+                name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
                 yield [name.removeprefix("pidnet-").replace("-", "_"), *arguments]
 
 
