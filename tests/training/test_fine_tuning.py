@@ -16,6 +16,7 @@ from pidnet_deploy import (
     train,
 )
 from pidnet_deploy.artifacts.classes import CAMVID
+from pidnet_deploy.data.dataset import Sample
 from pidnet_deploy.data.reader import open_dataset
 from pidnet_deploy.evaluation.comparison import compare
 from pidnet_deploy.evaluation.examples import EvalSet
@@ -145,7 +146,7 @@ def test_a_run_does_not_resume_on_files_that_changed_in_place(file):
 def test_a_teacher_that_is_replaced_in_place_gives_new_features():
     transformers = pytest.importorskip("transformers")
     small = transformers.Dinov2Config(hidden_size=72, num_hidden_layers=1, num_attention_heads=2)
-    images, features = [save(sample(0)[0], "a.png")], []
+    images, features = [Sample(save(sample(0)[0], "a.png"), None)], []
     for _ in range(2):
         transformers.Dinov2Model(small).save_pretrained("teacher")
         features.append(Teacher("teacher", images, "data", "cpu", False)[0])
