@@ -159,13 +159,14 @@ def trade_off(results: Row) -> bytes:
         ours = entry["runtime"] == "ours"
         name = model if model.startswith("YOLO") else f"PIDNet, {model}"
         axes.scatter(*point, 70, colour, "o" if ours else "s", label=name if first else None)
+        other_precision = large[index ^ 1]
         runtime = entry["runtime"].replace(" with ", "\n")
         axes.annotate(
             f"{runtime} {entry['precision'].upper()}\n{point[0]:.0f} ms",
             point,
             (0, 9 if ours else -9),
             textcoords="offset points",
-            ha="center" if ours else ("left", "right")[index % 2],
+            ha="right" if point[0] < other_precision["mask_ms"]["p50"] else "left",
             va="bottom" if ours else "top",
             fontsize=8.5,
             color=colour,
