@@ -158,7 +158,9 @@ def trade_off(results: Row) -> bytes:
         colour = colours.setdefault(model, ("#777777", "#1f6fb2", "#15803d")[len(colours) % 3])
         ours = entry["runtime"] == "ours"
         name = model if model.startswith("YOLO") else f"PIDNet, {model}"
-        axes.scatter(*point, 70, colour, "o" if ours else "s", label=name if first else None)
+        axes.scatter(
+            *point, s=70, c=colour, marker="o" if ours else "s", label=name if first else None
+        )
         other_precision = large[index ^ 1]
         runtime = entry["runtime"].replace(" with ", "\n")
         axes.annotate(
