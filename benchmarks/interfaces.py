@@ -60,6 +60,7 @@ def python(code: str, *arguments: object, **environment: str) -> Run:
     """Run code in a new process."""
     line = [sys.executable, "-c", f"{code}\nprint(open('/proc/self/status').read())"]
     line += map(str, arguments)
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
     start, env = time.perf_counter(), os.environ | environment
     done = subprocess.run(line, capture_output=True, text=True, check=True, env=env)
     output = done.stdout + done.stderr

@@ -1,19 +1,45 @@
 """The winning class's probability at each pixel: the softmax of the upsampled logits."""
 
+from contextlib import closing
+
 import numpy as np
 from numpy.typing import NDArray
 
+from pidnet_deploy.core.workers import Workers
+from pidnet_deploy.imaging.images import Mask
 from pidnet_deploy.imaging.jit import kernel
 from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.reference import Logits, Taps, logit_taps
 
+_PIXELS_PER_THREAD = 2**16
 
-def confidence(logits: Logits, placement: Placement, align_corners: bool) -> NDArray[np.float32]:
+
+def confidence(
+    logits: Logits, placement: Placement, align_corners: bool, threads: int = 1
+) -> NDArray[np.float32]:
     """Return it at the image's size, from (classes, height, width) logits."""
     rows, columns = (logit_taps(placement, n, logits.shape[1 + n], align_corners) for n in (0, 1))
-    out = np.empty(placement.image, np.float32)
-    _confidence(np.array(logits, np.float32, order="C"), rows, columns, out)
+    out, planes = np.empty(placement.image, np.float32), np.array(logits, np.float32, order="C")
+
+    def fill(part: int, parts: int) -> None:
+        band = slice(len(out) * part // parts, len(out) * (part + 1) // parts)
+        taps = Taps(rows.first[band], rows.second[band], rows.weight[band])
+        _confidence(planes, taps, columns, out[band])
+
+    most = max(min(threads, out.size // _PIXELS_PER_THREAD), 1)
+    with closing(Workers(most)) as workers:  # a result may outlive its Segmenter's threads
+        workers.run(fill)
     return out
+
+
+@kernel
+def class_sums(mask: Mask, values: NDArray[np.float32], classes: int) -> NDArray[np.float64]:
+    """Sum the values of each class's pixels. `numpy.bincount` would first widen both arrays."""
+    sums = np.zeros((4, classes))  # neighbours add to separate rows, so they need not wait
+    for y in range(len(mask)):
+        for x in range(mask.shape[1]):
+            sums[x & 3, mask[y, x]] += values[y, x]
+    return np.add(sums[0] + sums[1], sums[2] + sums[3])
 
 
 @kernel

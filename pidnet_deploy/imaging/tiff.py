@@ -13,6 +13,7 @@ from pidnet_deploy.core.errors import PidnetError, install_hint
 from pidnet_deploy.core.limits import MAX_PIXELS
 
 _BITS, _PHOTOMETRIC, _BANDS, _PLANAR, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 258, 262, 277, 284, 338, 339
+_COMPRESSION, _ORIENTATION = 259, 274
 _MAX_BYTES = 32 * MAX_PIXELS  # of all bands
 _reported_folders: set[Path] = set()
 _log = logging.getLogger(__name__)
@@ -41,11 +42,17 @@ def is_tiff(path: Path) -> bool:
 
 
 def needs_tifffile(image: Image.Image) -> bool:
-    """Pillow drops bands of grey files, divides by a fourth band, and misreads separate planes."""
+    """Pillow drops bands of grey files, divides by a fourth band, and misreads separate planes.
+
+    It also has to decode 16-bit colour twice, so plain files of that kind go to tifffile too.
+    """
     tags = getattr(image, "tag_v2", {})
     bands, depth = tags.get(_BANDS, 1), np.max(tags.get(_BITS, 8))
     if bands < 3 or image.mode == "CMYK":
         return isinstance(image, TiffHeader) or (depth, tags.get(_SAMPLE_FORMAT)) == (16, (2,))
+    plain = tags.get(_COMPRESSION, 1) == tags.get(_ORIENTATION, 1) == 1
+    if plain and (bands, depth, tags.get(_PHOTOMETRIC)) == (3, 16, 2):
+        return True
     in_planes = tags.get(_PLANAR) == 2 and (bands > 3 or depth > 8)
     return bool(in_planes or tags.get(_PHOTOMETRIC) == 1 or 1 in tags.get(_EXTRA_SAMPLES, ()))
 
@@ -58,7 +65,8 @@ def read_bands(path: Path) -> NDArray[Any]:
         page = file.pages.first
         if page.dtype not in (np.uint8, np.uint16, np.int16) or page.photometric not in (1, 2):
             raise PidnetError(f"{path} is not grey or RGB in 8 or 16 bits; save it so")
-        if page.nbytes > _MAX_BYTES or page.imagedepth > 1 or page.tags.valueof(274, 1) != 1:
+        turned = page.tags.valueof(_ORIENTATION, 1) != 1
+        if page.nbytes > _MAX_BYTES or page.imagedepth > 1 or turned:
             raise PidnetError(f"{path} has too many bands, or is turned; save three, upright")
         if np.add(page.dataoffsets, page.databytecounts).max() > file.filehandle.size:
             raise PidnetError(f"{path} is cut off")  # tifffile would pad it

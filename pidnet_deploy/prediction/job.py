@@ -189,7 +189,7 @@ class Job:
     def _video_overlay(self, result: Result) -> Frame:
         if self.legend or result.frame.format != "i420" or any(result.frame.origin):
             return Frame.of(result.overlay(legend=self.legend))
-        from pidnet_deploy.imaging.blend import blend_i420  # Numba is slow to import
+        from pidnet_deploy.imaging.blend import blend_i420  # LLVM is slow to import
 
         return blend_i420(result.frame, result.mask, np.array(result.card.palette, np.uint8), 0.5)
 

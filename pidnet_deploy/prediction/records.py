@@ -38,7 +38,9 @@ class RecordFormat:
             "areas": areas,
         }
         if self.confidence:
-            sums = np.bincount(result.mask.ravel(), result.confidence.ravel(), len(areas)).tolist()
+            from pidnet_deploy.imaging.confidence import class_sums  # Numba is slow to import
+
+            sums = class_sums(result.mask, result.confidence, len(result.classes)).tolist()
             pairs = zip(areas.items(), sums, strict=True)
             record["confidence"] = {name: round(s / area, 4) for (name, area), s in pairs if area}
         if self.polygons:

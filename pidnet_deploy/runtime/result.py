@@ -40,6 +40,7 @@ class Result:
     placement: Placement = field(repr=False)
     frame: Frame = field(repr=False)  # `predict` keeps the caller's array here, not a copy
     card: Card = field(repr=False)
+    threads: int = field(default=1, repr=False)  # the most that `confidence` uses
     sampled_rows: Pixels | None = field(default=None, repr=False)  # of that array, as it was
 
     @property
@@ -58,7 +59,8 @@ class Result:
         """Return the winning class's probability, at the mask's size."""
         from pidnet_deploy.imaging.confidence import confidence
 
-        return confidence(np.asarray(self.scores), self.placement, self.card.align_corners)
+        scores = np.asarray(self.scores)
+        return confidence(scores, self.placement, self.card.align_corners, self.threads)
 
     def areas(self) -> dict[str, int]:
         """Return each class's number of pixels."""

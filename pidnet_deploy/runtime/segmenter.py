@@ -122,7 +122,7 @@ class Segmenter:
             output = self._decoded(frame, self._tiled(frame))
         else:
             [output] = pipeline.segment(Request([frame], self.size), timer)
-        return Result(*output, frame, self.card, rows)
+        return Result(*output, frame, self.card, self.threads, rows)
 
     def predict_batch(self, images: Iterable[ImageLike], **options: Any) -> list[Result]:
         """Segment several images, in as few calls of the network as the engine allows.
@@ -241,10 +241,11 @@ class Segmenter:
         assert self.size
         max_batch = self._live_pipeline().card.batch or 1
 
-        def run(tiles: Iterable[Frame]) -> Iterator[Logits]:
+        def run(tiles: list[Frame]) -> Iterator[Logits]:
             batches = group(tiles, self.size, max_batch)
             requests = (Request(batch, self.size, masks=False, scaled=False) for batch in batches)
-            return (output.logits for _, output in overlap(self._live_pipeline, requests, True))
+            outputs = overlap(self._live_pipeline, requests, streaming=len(tiles) > max_batch)
+            return (output.logits for _, output in outputs)
 
         logits = tiled_logits(frame, self.size, self.card, run)
         return Output(None, logits, Placement.fit(frame.size, None))
@@ -291,4 +292,4 @@ class Segmenter:
                     output = output._replace(logits=smoother.add(output.logits, output.placement))
                 if output.mask is None:
                     output = self._decoded(frame, output)
-                yield Result(*output, frame, self.card)
+                yield Result(*output, frame, self.card, self.threads)

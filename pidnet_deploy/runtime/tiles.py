@@ -1,6 +1,6 @@
 """A large image at its own scale, as overlapping tiles whose logits fade into each other."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def spans(total: int, tile: int) -> list[Span]:
 
 
 def tiled_logits(
-    frame: Frame, size: Size, card: Card, run: Callable[[Iterable[Frame]], Iterator[Logits]]
+    frame: Frame, size: Size, card: Card, run: Callable[[list[Frame]], Iterator[Logits]]
 ) -> Logits:
     """Return a frame's logits. `run` gives those of each tile, of at most `size`."""
     total, stride = card.logits_size(frame.size), card.output_stride
@@ -55,8 +55,9 @@ def tiled_logits(
         height, width = min(size[0], frame.size[0] - top), min(size[1], frame.size[1] - left)
         return frame.crop(top, left, (height, width))
 
+    tiles = [tile(*place) for place in places]
     blended = np.zeros((len(card.classes), *total), np.float32)
-    for logits, (down, across) in zip(run(tile(*place) for place in places), places, strict=True):
+    for logits, (down, across) in zip(run(tiles), places, strict=True):
         weights = down.weights[:, None] * across.weights
         height, width = weights.shape
         part = blended[:, down.start : down.start + height, across.start : across.start + width]

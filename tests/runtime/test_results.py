@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pidnet_deploy import Segmenter
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.blend import blend, blend_i420
-from pidnet_deploy.imaging.confidence import confidence
+from pidnet_deploy.imaging.confidence import class_sums, confidence
 from pidnet_deploy.imaging.placement import Placement
 from pidnet_deploy.imaging.polygons import trace_polygons
 from pidnet_deploy.imaging.scene import street_scene
@@ -24,6 +24,30 @@ def test_confidence_is_the_winners_softmax(source, image, size, spread, aligned,
     placement = Placement.fit(image, size)
     exact = torch.tensor(reference.upsample(logits, placement, aligned)).softmax(0).amax(0)
     np.testing.assert_allclose(confidence(logits, placement, aligned), exact, atol=2e-4)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 64])
+def test_confidence_is_the_same_on_any_number_of_threads(threads):
+    logits = np.random.default_rng(0).normal(size=(5, 40, 50)).astype(np.float32)
+    arguments = logits, Placement.fit((523, 611), (320, 400)), False
+    assert np.array_equal(confidence(*arguments, threads), confidence(*arguments))
+
+
+@given(sizes, st.sampled_from([1, 3, 256]), seeds)
+def test_class_sums(size, classes, rng):
+    mask, values = rng.integers(0, classes, size).astype(np.uint8), rng.random(size, np.float32)
+    exact = np.bincount(mask.ravel(), values.ravel(), classes)
+    np.testing.assert_allclose(class_sums(mask, values, classes), exact)
+
+
+@given(st.integers(1, 9), st.integers(1, 140), st.sampled_from([1, 3]), seeds)
+def test_blending_rows_that_differ_in_few_pixels(height, width, channels, rng):
+    image = rng.integers(0, 256, (height, width, channels), np.uint8)
+    palette = rng.integers(0, 256, (256, channels), np.uint8)
+    mask = rng.integers(0, 256, (1, width), np.uint8).repeat(height, 0)
+    mask[rng.random(mask.shape) < 0.02] = 255
+    exact = (image.astype(int) * 192 + palette[mask].astype(int) * 64 + 128) >> 8
+    assert np.array_equal(blend(image, mask, palette, 0.25), exact)
 
 
 def winding(ring, size):
