@@ -83,7 +83,7 @@ def _build(arguments: Namespace) -> int:
     if cpu:
         done = build_cpu_engine(source, file, cpu_target="native" if target is None else target)
         print(engine_summary(done.path, done.card, calibrated=False, cpu=target))
-        print("Next: open it with pidnet::Segmenter in C++")
+        print("Next: open it with pidnet::Segmenter in C++; see docs/embed.md")
         print(f"  or: pidnet-bench --engine {shell_path(done.path)}")
     else:
         done = build_engine(source, file, **options, progress=True)

@@ -74,7 +74,9 @@ def _compress(arguments: Namespace) -> int:
         lower = "ask for a lower --speedup with another -o"
         if result.wanted_speedup is None:
             print(f"Next: {longer}, or also allow a larger loss")
-        elif result.speedup < result.wanted_speedup and result.best.recovered:
+        elif (
+            result.speedup < result.wanted_speedup and result.best.recovered and result.images_seen
+        ):
             print(f"Next: {lower}")
         else:
             print(f"Next: {longer}, or {lower}")

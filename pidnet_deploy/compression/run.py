@@ -146,6 +146,8 @@ def _report(
         notes.append(f"it was judged on only {counted(count, 'image')}, so the scores are noisy")
     if not best.recovered:
         notes.append("this network had no recovery after its pruning; give it more --minutes")
+    elif not state.images_seen:
+        notes.append("no time was left to train; add --resume with more --minutes")
     if best.latency_ms.busy:
         notes.append("the machine was busy during the timing, so the speed-up may be off")
     assert pruned.size
@@ -181,6 +183,8 @@ def _pruned_card(card: Card, size: Size) -> Card:
 
 def _starting_network(weights: PathLike, original: Network) -> Network:
     """Load a network that must be a pruned form of the original, and give it that one's card."""
+    if (best := CompressFolder(Path(weights)).best).is_file():
+        raise PidnetError(f"--start-from takes a file, and not a run's folder; pass {best}")
     model, card = load_model(weights), original.card
     name = model.card.weights.describe()
     for field in ("architecture", "classes", "mean", "std"):

@@ -60,7 +60,9 @@ class Search:
         """Run the stages that are left."""
         state = self.state
         if self.start and not state.trials:
+            _log.info("Measuring the network of --start-from, as it is.")
             self._trial(self.start, _own_paths(self.start), recovered=True)
+            self._checkpoint()  # as there may be no time for a stage
         if minutes != state.minutes:
             self._plan(minutes)
         while state.stage or state.stages_left:

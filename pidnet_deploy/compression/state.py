@@ -49,6 +49,8 @@ class CompressState(SavedState):
 class CompressFolder(RunFolder):
     """The files of one run. Only rank 0 touches them."""
 
+    restart_option = "--start-from"
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.report, self.results = path / "report.html", path / "results.json"

@@ -11,6 +11,7 @@ from PIL import Image
 
 from pidnet_deploy.core.errors import PidnetError
 
+WIDE_COLOUR_MODES = "RGB", "RGBA", "RGBX"  # which Pillow also gives to 16-bit colour
 _AMBIGUOUS_BELOW, _WHITE = 2**14, 2**16 - 1
 _GREY_AND_ALPHA = "LA;16B"
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
@@ -45,6 +46,21 @@ def to_eight_bits(values: NDArray[Any], bits: int | None, what: str) -> NDArray[
     return out
 
 
+def check_top_bytes(pixels: NDArray[np.uint8], bits: int | None, certain: bool) -> None:
+    """Refuse a decoded PIL image that is too dark to be anything but the top bytes of deeper data.
+
+    With `certain`, its file had 16-bit colour. Otherwise only `bits` suggests that it had.
+    """
+    if bits == 16 or not (certain or bits):
+        return
+    largest = int(pixels.max(where=pixels < 255, initial=0))
+    if (certain and bits) or 0 < largest << 8 <= (2 ** int(bits) if bits else _AMBIGUOUS_BELOW):
+        raise PidnetError(
+            "Pillow keeps only the top byte of 16-bit colour, and this PIL image seems to have lost"
+            " the rest; pass its file's path or a uint16 array, or a uint8 array if it is only dark"
+        )
+
+
 def proves_16_bits(values: NDArray[Any]) -> bool:
     """Say whether a sample is too bright for 14 bits."""
     return bool(((values >= _AMBIGUOUS_BELOW) & (values < _WHITE)).any())
@@ -59,7 +75,7 @@ def is_scaled_by_header(image: Image.Image) -> bool:
 def has_wide_colour(image: Image.Image) -> bool:
     """Say whether an image that is not yet decoded has 16-bit colour, or 16-bit grey and alpha."""
     tiles = getattr(image, "tile", None) or []
-    return image.mode in ("RGB", "RGBA", "RGBX") and any(
+    return image.mode in WIDE_COLOUR_MODES and any(
         _raw_mode(tile).endswith(tuple(_OTHER_BYTE)) for tile in tiles
     )
 

@@ -19,6 +19,8 @@ from pidnet_deploy.core.files import PathLike, as_path
 from pidnet_deploy.core.limits import MAX_PIXELS, check_size
 from pidnet_deploy.imaging import tiff
 from pidnet_deploy.imaging.bit_depth import (
+    WIDE_COLOUR_MODES,
+    check_top_bytes,
     has_wide_colour,
     is_scaled_by_header,
     to_eight_bits,
@@ -44,11 +46,12 @@ _DECODING_ERRORS = (
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Open an image file, and name it in any error that decoding raises."""
+def open_image(path: Path, data: bytes | None = None) -> Iterator[Image.Image]:
+    """Open an image file, or its `data`, and name it in any error that decoding raises."""
     try:
-        with _open(path) as image:
+        with _open(path) if data is None else Image.open(io.BytesIO(data)) as image:
             check_size(image.height, image.width, str(path))
+            tiff.check_whole(image, path)
             yield image
     except UnidentifiedImageError as error:
         raise PidnetError(f"{path} is not an image ({', '.join(_FORMATS)})") from error
@@ -74,33 +77,48 @@ def to_pixels(image: ImageLike, bits: int | None = None) -> Pixels:
     `bits` is the depth of the data in 16-bit samples.
     """
     if isinstance(image, str | os.PathLike):
-        path = as_path(image, "the image")
-        with open_image(path) as file:
-            if tiff.needs_tifffile(file):
-                bands = tiff.read_bands(path)
-                return _from_array(
-                    to_eight_bits(bands, bits, str(image)) if bands.itemsize == 2 else bands, None
-                )
-            tiff.report_extra_bands(tiff.band_count(file), path)
-            bits = 16 if is_scaled_by_header(file) else bits
-            if not has_wide_colour(file):
-                return _from_pillow(_upright(file), bits, str(image))
-        return to_eight_bits(wide_colour(partial(open_image, path), _upright), bits, str(image))
+        return _from_file(as_path(image, "the image"), None, bits)
     if isinstance(image, Image.Image):
         check_size(image.height, image.width, "the image")
-        misread = has_wide_colour(image) or is_scaled_by_header(image) or tiff.needs_tifffile(image)
-        undecoded = getattr(image, "tile", None) and image.tell() == 0
-        if misread and undecoded and os.path.isfile(name := getattr(image, "filename", "")):
-            return to_pixels(name, bits)
         try:
-            upright = ImageOps.exif_transpose(image)
-            upright.format = image.format
-            return _from_pillow(upright, bits, "the image")
+            return _from_users_pillow(image, bits)
         except _DECODING_ERRORS as error:
             raise PidnetError(f"cannot read the image: {summary(error)}") from error
     if isinstance(image, np.ndarray):
         return _from_array(image, bits)
     raise PidnetError(f"pass a path, a PIL image or a uint8 array, not {type(image).__name__}")
+
+
+def _from_file(path: Path, data: bytes | None, bits: int | None) -> Pixels:
+    with open_image(path, data) as file:
+        if tiff.needs_tifffile(file):
+            bands = tiff.read_bands(path, data)
+            return _from_array(
+                to_eight_bits(bands, bits, str(path)) if bands.itemsize == 2 else bands, None
+            )
+        tiff.report_extra_bands(tiff.band_count(file), path)
+        bits = 16 if is_scaled_by_header(file) else bits
+        if not has_wide_colour(file):
+            return _from_pillow(_upright(file), bits, str(path))
+    return to_eight_bits(wide_colour(partial(open_image, path, data), _upright), bits, str(path))
+
+
+def _from_users_pillow(image: Image.Image, bits: int | None) -> Pixels:
+    """Where Pillow would misread an image, read its file instead, if it is not yet decoded."""
+    wide, undecoded = has_wide_colour(image), bool(getattr(image, "tile", None))
+    misread = wide or is_scaled_by_header(image) or tiff.needs_tifffile(image)
+    if misread and undecoded and image.tell() == 0 and (file := getattr(image, "fp", None)):
+        file.seek(0)
+        name = os.fsdecode(getattr(image, "filename", "")) or "<PIL image>"
+        return _from_file(Path(name), file.read(), bits)
+    upright = ImageOps.exif_transpose(image)
+    upright.format = image.format
+    pixels = _from_pillow(upright, bits, "the image")
+    if image.mode in WIDE_COLOUR_MODES:
+        depth = tiff.depth(image) or (16 if wide else 8 if undecoded else None)
+        if depth != 8 and image.format in (None, "PNG", "PPM", "TIFF"):
+            check_top_bytes(pixels, bits, certain=depth == 16)
+    return pixels
 
 
 def _upright(image: Image.Image) -> Image.Image:

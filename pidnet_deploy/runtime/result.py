@@ -95,7 +95,7 @@ class Result:
     def overlay(self, alpha: float = 0.5, *, legend: bool = False) -> Pixels:
         """Return `image` with the colours laid over it. `legend` names them in its corner."""
         if not (isinstance(alpha, float | int | np.number) and 0 <= alpha <= 1):
-            raise PidnetError(f"alpha must be from 0 to 1, not {alpha}")
+            raise PidnetError(f"alpha must be from 0 to 1, not {alpha!r}")
         rows, palette = self.sampled_rows, self._palette()
         if rows is not None and not np.array_equal(rows, sample_rows(self.frame)):
             raise PidnetError(

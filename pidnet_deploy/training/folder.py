@@ -51,6 +51,8 @@ class RunState(SavedState):
 class RunFolder:
     """The files of one run. Only rank 0 touches them."""
 
+    restart_option = "--weights"  # which starts a new run from this one's best network
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best, self.last, self.state = (
@@ -67,7 +69,7 @@ class RunFolder:
         self.check_reports()
         if resume and self.best.exists() and not self.state.exists():
             raise PidnetError(
-                f"{self.state} is missing; start a new run with --weights {self.best}"
+                f"{self.state} is missing; start a new run with {self.restart_option} {self.best}"
             )
 
     def check_reports(self) -> None:

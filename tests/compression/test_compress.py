@@ -154,6 +154,13 @@ def test_a_pruned_network_trains_further_in_its_shape(task, capsys):
     line += ["-o", "other", "--start-from"]
     assert "differ in their architecture" in refused(capsys, "compress", *line, "camvid-fast")
     assert "it is larger" in refused(capsys, "compress", *line, task[0], "--weights", first.file)
+    assert "pass first/best.safetensors" in refused(capsys, "compress", *line, "first")
+
+    options = QUICK | {"speedup": 2, "start_from": first}
+    hurried = compress(*task[:2], "hurried", minutes=0.01, **options)
+    assert "no time was left to train" in " ".join(hurried.notes)
+    minutes = hurried.minutes + 0.2
+    assert compress(*task[:2], "hurried", minutes=minutes, resume=True, **options).images_seen
 
 
 def test_the_limit_on_a_class_is_checked(task):

@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from pathlib import Path
@@ -40,6 +41,9 @@ def test_a_16_bit_file_is_right_with_bits_and_else_right_or_refused(name, channe
     assert np.array_equal(to_pixels(name, bits), expected)
     with Image.open(name) as image:
         assert np.array_equal(to_pixels(image, bits), expected)
+    assert np.array_equal(
+        to_pixels(Image.open(io.BytesIO(Path(name).read_bytes())), bits), expected
+    )
     if bits == 16:
         assert np.array_equal(to_pixels(name), expected)
     else:
@@ -102,6 +106,47 @@ def test_16_bit_grey_with_alpha():
     )
     Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts))
     assert np.array_equal(to_pixels("a.png", 12), SCENE[..., [0, 0, 0]])
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.ppm"])
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_colour_that_pillow_has_cut_to_its_top_bytes_is_refused(name, bits):
+    cv2.imwrite(name, widened(SCENE, bits))
+    with Image.open(name) as image:
+        image.load()
+        for each in (image, image.copy()):
+            with pytest.raises(PidnetError, match="top byte"):
+                to_pixels(each, bits)
+        if name == "a.tif":  # which still says that it has 16 bits
+            with pytest.raises(PidnetError, match="top byte"):
+                to_pixels(image)
+
+
+def test_other_pil_images_are_not_refused():
+    cv2.imwrite("wide.tif", widened(SCENE, 16)[..., ::-1])
+    Image.fromarray(SCENE // 64).save("dark.png")
+    with Image.open("wide.tif") as wide, Image.open("dark.png") as dark:
+        wide.load()
+        assert np.array_equal(to_pixels(wide), SCENE)
+        assert np.array_equal(to_pixels(dark, 12), SCENE // 64)
+    for pixels in (SCENE, SCENE * 0, SCENE * 0 + 255):
+        assert np.array_equal(to_pixels(Image.fromarray(pixels), 12), pixels)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the tags that it cannot read
+@pytest.mark.parametrize("kept", [0.5, 0.9, -100])
+@pytest.mark.parametrize("compression", [1, 5, 8, "tifffile"])
+def test_a_cut_off_tiff_says_so(compression, kept, capfd):
+    wide = widened(street_scene((120, 160)), 12)
+    if compression == "tifffile":
+        tifffile.imwrite("a.tif", wide, compression="zlib")
+    else:
+        cv2.imwrite("a.tif", wide, [cv2.IMWRITE_TIFF_COMPRESSION, compression])
+    data = Path("a.tif").read_bytes()
+    Path("a.tif").write_bytes(data[: int(len(data) * kept) if kept > 0 else kept])
+    with pytest.raises(PidnetError, match="cut off"):
+        to_pixels("a.tif", 12)
+    assert capfd.readouterr().err == ""
 
 
 def test_a_16_bit_array_needs_bits(small_onnx):
