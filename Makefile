@@ -28,6 +28,7 @@ bench: .venv/installed
 	"$(BIN)/python" -m benchmarks.cpu "$(or $(PIDNET_TEST_DATA),$(error set PIDNET_TEST_DATA))"
 	"$(BIN)/python" -m benchmarks.interfaces "$(PIDNET_TEST_DATA)"
 	"$(BIN)/python" -m benchmarks.frames "$(PIDNET_TEST_DATA)"
+	"$(BIN)/python" -m benchmarks.networks "$(PIDNET_TEST_DATA)"
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .

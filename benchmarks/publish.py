@@ -11,6 +11,7 @@ from pidnet_deploy.core.files import write_bytes
 from pidnet_deploy.evaluation.machine import Machine
 
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
+ZEN_5 = RESULTS.with_name("cpu_zen5.json")  # a copy of RESULTS, from a core with VNNI and BF16
 TRAINING = RESULTS.with_name("training.json")
 INTERFACES = RESULTS.with_name("interfaces.json")
 COMPRESSED = RESULTS.with_name("compressed.json")
@@ -54,8 +55,8 @@ def find(row: Row, name: str, precision: str | None) -> Row | None:
     return next(matches, None)
 
 
-def ratios(rows: dict[str, Row]) -> str:
-    lines = []
+def ratios(results: Row) -> str:
+    machine, rows, lines = Machine(**results["machine"]), results["rows"], []
     for peer, theirs, ours in RATIOS:
         pairs = [(find(row, peer, theirs), find(row, "ours", ours)) for row in rows.values()]
         cells = [
@@ -64,7 +65,8 @@ def ratios(rows: dict[str, Row]) -> str:
         ]
         if named := next((a for a, b in pairs if a and b), None):
             lines.append([f"Ours {ours.upper()} against {label(named)}", *cells])
-    return table(["Speed-up, of medians", *map(title, rows.values())], lines)
+    header = ["Speed-up, of medians", *map(title, rows.values())]
+    return f"{machine.hardware()}; {machine.software()}.\n\n{table(header, lines)}"
 
 
 def details(row: Row) -> str:
@@ -196,15 +198,15 @@ def training(results: Row) -> str:
 
 
 def sections(results: Row) -> dict[str, str]:
-    machine, rows = Machine(**results["machine"]), results["rows"]
     tools = [[name, f"{seconds:.1f}"] for name, seconds in results.get("tools", {}).items()]
     tables = json.loads(INTERFACES.read_text()) | {"gate": json.loads(GATE.read_text())}
     for file in (DATA, FRAMES, NETWORKS):
         tables |= json.loads(file.read_text())
     return {
-        "ratios": f"{machine.hardware()}; {machine.software()}.\n\n{ratios(rows)}",
+        "ratios": ratios(results),
+        "zen5": ratios(json.loads(ZEN_5.read_text())),
         "compressed": compressed(json.loads(COMPRESSED.read_text())),
-        "details": "\n\n".join(map(details, rows.values())),
+        "details": "\n\n".join(map(details, results["rows"].values())),
         "tools": table(["Command", "Seconds"], tools),
         "training": training(json.loads(TRAINING.read_text())),
         **{name: table(rows[0], rows[1:]) for name, rows in tables.items()},
