@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from pidnet_deploy.codegen.target import Target
+from pidnet_deploy.codegen.target import LINE, Target
 
 BYTE, INT16, INT32, INT, FLOAT, POINTER = (
     ir.IntType(8),
@@ -159,6 +159,9 @@ class FunctionBuilder:
         self.target, self.lanes = target, target.lanes
         self.module = ir.Module(name)
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), parameters), name)
+        # Otherwise a spilled vector can straddle two pages, and a hot loop takes 60% longer.
+        function.attributes.alignstack = LINE
+        function.attributes.add("norecurse")  # llvmlite writes the alignment only beside another
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.parameters = [Value(self, argument) for argument in function.args]
         self.floats = self.vector(FLOAT)

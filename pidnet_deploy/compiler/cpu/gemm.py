@@ -76,6 +76,8 @@ class GemmMicrokernel:
         """
         code, size = self._code, 4 * self._tile.lanes
         unrolled = lanes if lanes <= 9 else next(n for n in (4, 3, 2, 1) if lanes % n == 0)
+        if self._integer and not code.target.vnni and lanes % 2 == 0:
+            unrolled = 2  # in a longer body, LLVM reorders the integer sums and spills them
         for index in code.loop(0, lanes // unrolled):
             run = inputs + index * (4 * unrolled)
             block = weights + index * (unrolled * self._tile.vectors * size)

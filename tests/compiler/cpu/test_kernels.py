@@ -5,7 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pidnet_deploy.codegen.target import host
+from pidnet_deploy.codegen.llvm import INT32, POINTER
+from pidnet_deploy.codegen.machine_code import Function, host_function
+from pidnet_deploy.codegen.target import LINE, host
 from pidnet_deploy.compiler.cpu.model import CpuModel
 from pidnet_deploy.compiler.cpu.workspace import Workspace
 from pidnet_deploy.compiler.ir import UnsupportedNodeError
@@ -112,3 +114,18 @@ def test_random_graphs(seed):
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_random_int8_graphs(seed):
     compare(*random_graph(seed, int8=True), check=assert_close_but_for_rounding, sizes=[(19, 26)])
+
+
+def test_a_kernels_stack_is_aligned_at_any_depth_of_calls():
+    def emit(code):
+        code.call("sched_yield", INT32)  # a function that calls none need not have a frame
+        code.parameters[0].store(code.call("llvm.stacksave.p0", POINTER))
+
+    kernel, address = host_function(Function("stack", (POINTER,), emit)), np.ones(1, np.uint64)
+
+    def descend(depth):
+        kernel(address)
+        assert address[0] % LINE == 0
+        return depth and [*map(descend, [depth - 1])]  # `map` deepens the C stack too
+
+    descend(8)
