@@ -107,7 +107,9 @@ def _from_users_pillow(image: Image.Image, bits: int | None) -> Pixels:
     """Where Pillow would misread an image, read its file instead, if it is not yet decoded."""
     wide, undecoded = has_wide_colour(image), bool(getattr(image, "tile", None))
     misread = wide or is_scaled_by_header(image) or tiff.needs_tifffile(image)
-    if misread and undecoded and image.tell() == 0 and (file := getattr(image, "fp", None)):
+    forgets_depth = bits and image.format in ("PNG", "PPM")  # once decoded, for the next call
+    file = getattr(image, "fp", None) if undecoded and image.tell() == 0 else None
+    if file and (misread or forgets_depth):
         file.seek(0)
         name = os.fsdecode(getattr(image, "filename", "")) or "<PIL image>"
         return _from_file(Path(name), file.read(), bits)

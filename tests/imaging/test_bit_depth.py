@@ -128,7 +128,8 @@ def test_other_pil_images_are_not_refused():
     with Image.open("wide.tif") as wide, Image.open("dark.png") as dark:
         wide.load()
         assert np.array_equal(to_pixels(wide), SCENE)
-        assert np.array_equal(to_pixels(dark, 12), SCENE // 64)
+        for _ in range(2):
+            assert np.array_equal(to_pixels(dark, 12), SCENE // 64)
     for pixels in (SCENE, SCENE * 0, SCENE * 0 + 255):
         assert np.array_equal(to_pixels(Image.fromarray(pixels), 12), pixels)
 
