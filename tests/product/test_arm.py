@@ -81,11 +81,13 @@ def emulated(root, *line, **options):
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
 def test_the_light_install_gives_the_same_mask(root, model, backend):
     program = root / "usr/bin/python3", root / "site/bin/pidnet-predict"
-    options = "--engine", model, "--backend", backend, "--threads", 1
+    options = "--engine", model, "--backend", backend, "--threads", 1, "--overlay"
     assert "FP32" in emulated(root, *program, save(IMAGE, "a.png"), *options)
     with Segmenter(model) as segmenter:
-        same = np.asarray(Image.open("predictions/a.png")) == segmenter.predict(IMAGE).mask
-    assert same.mean() > 0.999
+        result = segmenter.predict(IMAGE)
+    assert (np.asarray(Image.open("predictions/a.png")) == result.mask).mean() > 0.999
+    overlay = np.asarray(Image.open("predictions/a.overlay.jpg"), int)
+    assert np.abs(overlay - result.overlay()).mean() < 5  # JPEG's loss
 
 
 def test_the_cross_compiled_library_gives_the_same_areas(root, model):
