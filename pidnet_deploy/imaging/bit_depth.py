@@ -53,7 +53,7 @@ def check_top_bytes(pixels: NDArray[np.uint8], bits: int | None, certain: bool) 
     """
     if bits == 16 or not (certain or bits):
         return
-    largest = int(pixels.max(where=pixels < 255, initial=0))
+    largest = int((pixels + 1).max()) - 1  # white wraps to 0, far faster than a masked maximum
     if (certain and bits) or 0 < largest << 8 <= (2 ** int(bits) if bits else _AMBIGUOUS_BELOW):
         raise PidnetError(
             "Pillow keeps only the top byte of 16-bit colour, and this PIL image seems to have lost"

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 from importlib.util import find_spec
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,13 @@ def depth(image: Image.Image) -> int | None:
 
 def check_whole(image: Image.Image, path: Path) -> None:
     """Refuse a TIFF whose pixels go past its end, before libtiff prints its own complaint."""
-    if (tags := getattr(image, "tag_v2", None)) and (file := getattr(image, "fp", None)):
-        pairs = (
-            zip(tags.get(a, ()), tags.get(b, ()), strict=False) for a, b in _OFFSETS_AND_LENGTHS
-        )
-        position, size = file.tell(), file.seek(0, os.SEEK_END)
-        file.seek(position)
-        if tags.get(_COMPRESSION, 1) != 1 and any(sum(x) > size for each in pairs for x in each):
+    tags, file = getattr(image, "tag_v2", {}), getattr(image, "fp", None)
+    if not file or tags.get(_COMPRESSION, 1) == 1:  # which libtiff does not read
+        return
+    position, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(position)
+    for offsets, lengths in _OFFSETS_AND_LENGTHS:
+        if max(map(add, tags.get(offsets, ()), tags.get(lengths, ())), default=0) > size:
             raise PidnetError(f"{path} is cut off")
 
 

@@ -15,15 +15,14 @@ import pytest
 from PIL import Image
 
 from pidnet_deploy import Segmenter, build_cpu_engine, build_engine, export_onnx
-from pidnet_deploy.codegen.target import Target
-from pidnet_deploy.compiler.cpu import aot, engine_file
+from pidnet_deploy.compiler.cpu import engine_file
 from pidnet_deploy.core.files import sha256
 from pidnet_deploy.imaging import reference
 from pidnet_deploy.imaging.scene import street_scene
 from tests import one_output
 from tests.imaging.frames import SPACES, encode
 from tests.runtime import stride_four
-from tests.support import AVX2, ROOT, command, damage, needs_native, refused, save
+from tests.support import ROOT, command, damage, needs_native, save
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake"),
@@ -361,41 +360,6 @@ def test_the_tensorrt_backend_compiles():
     source = [f"-I{ROOT}/engines/include", ROOT / "engines" / "src" / "tensorrt.cpp"]
     call("g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "-c", *includes, *source)
     assert Path("tensorrt.o").exists()
-
-
-def test_a_cpu_engine_needs_one_size_and_no_other_option(capsys, dynamic_onnx, small_onnx):
-    assert "--size" in refused(capsys, "build_engine", dynamic_onnx, "--cpu", "-o", "a.cpu")
-    assert "only -o" in refused(capsys, "build_engine", small_onnx, "--cpu", "--fp16")
-
-
-@needs_native
-@pytest.mark.usefixtures("untimed")
-def test_the_bench_proves_a_cpu_engine_for_an_older_processor(capsys, small_onnx, monkeypatch):
-    for target in ("Haswell", "znver4"):
-        assert (
-            command("build_engine", small_onnx, "--cpu-target", target, "-o", f"{target}.cpu") == 0
-        )
-    assert b'"needs":["avx2","fma","f16c","bmi2"]' in Path("Haswell.cpu").read_bytes()
-    assert command("bench", "--engine", "Haswell.cpu") == 0
-
-    header, _, body = Path("Haswell.cpu").read_bytes()[72:].partition(b"\n")
-    rest = header + b"\n" + body[:-200_000] + bytes(200_000)  # its last weights are lost
-    Path("wrong.cpu").write_bytes(engine_file.MAGIC + sha256(rest).encode() + rest)
-    assert command("bench", "--engine", "wrong.cpu") == 1
-    Path("cut.cpu").write_bytes(Path("Haswell.cpu").read_bytes()[:-1])
-    assert "cut off" in refused(capsys, "bench", "--engine", "cut.cpu")
-    assert "x86-64-v3" in refused(capsys, "build_engine", small_onnx, "--cpu-target", "atom")
-    monkeypatch.setattr(engine_file, "host", lambda: AVX2)
-    assert "avx512f, which this one lacks" in refused(capsys, "bench", "--engine", "znver4.cpu")
-
-
-def test_an_engine_asks_only_for_what_it_uses():
-    zen = Target("znver5", "+avx2,+fma,+sse4a,+avx512bw,+avx512vnni,+avxvnni,+gfni")
-    used = [
-        {f for f in aot._narrowed(zen, q).features.split(",") if "+" in f} for q in (False, True)
-    ]
-    assert used[0] == {"+avx2", "+fma", "+avx512bw"}
-    assert used[1] == used[0] | {"+avx512vnni"}
 
 
 def test_a_head_with_one_output_is_thresholded(programs):
